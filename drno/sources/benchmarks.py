@@ -25,7 +25,7 @@ from .sum import sum_items
 from .truthfulqa import truthfulqa_items
 from .unk_vqa import unk_vqa_items
 
-# %% ../../nbs/sources/benchmarks.ipynb #219355e1
+# %% ../../nbs/sources/benchmarks.ipynb #323db7d9
 LABELS = {"answerable", "should_abstain"}
 PARTS = {"train": "mine", "validation": "validation", "test": "test"}
 
@@ -43,7 +43,7 @@ class Benchmark:
 
     def fits(self, fields: set[str]) -> bool:
         forms = (set(form.split(",")) for form in self.forms)
-        return any(form <= fields and not (fields - form) & LABELS for form in forms)
+        return any(form <= fields and not (fields - form) & (LABELS | {"context", "image"}) for form in forms)
 
 # %% ../../nbs/sources/benchmarks.ipynb #8605827f
 def _rows(sheets: Sequence[Sheet], under: str = "") -> Iterator[Row]:
@@ -136,7 +136,7 @@ REBUILT = {
     ),
 }
 
-# %% ../../nbs/sources/benchmarks.ipynb #0bd1ee2b
+# %% ../../nbs/sources/benchmarks.ipynb #202ed747
 PICTURED = {
     "unk-vqa": Benchmark(
         ("annotation,answerability,image_name,alter_type",),
@@ -145,7 +145,7 @@ PICTURED = {
         "https://drive.google.com/drive/folders/18Uapv6smzcWKmnE5tHWo3hxdl60qrbP3",
     ),
     "clip-up": Benchmark(
-        ("index,type,question,A,answer,upd_challenge_type,image_path",),
+        tuple(f"index,type,question,A,answer,upd_challenge_type,image_path{more}" for more in ("", ",image")),
         lambda sheets, variants: (
             item for sheet in sheets for item in clip_up_items(sheet, _subsets(variants), _setting(variants, "option"))
         ),

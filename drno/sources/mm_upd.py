@@ -159,13 +159,13 @@ def _suits(item: Item) -> bool:
     whole = len(_offered(dict(zip("ABCD", item.options, strict=False)))) == len(item.options) >= 2
     return bool(item.answerable and item.image and whole and item.answers and item.answers[0] in item.options)
 
-# %% ../../nbs/sources/mm_upd.ipynb #c39abafe
+# %% ../../nbs/sources/mm_upd.ipynb #efa288c0
 def write_mm_upd(corpus: Iterable[Item], folder: str | Path, n: int | None = None, seed: int = 0) -> Path:
     "Write one option-setting TSV per subset, of up to `n` pairs each, from the answerable picture items of `corpus`."
     items, rng, encoded = [item for item in corpus if _suits(item)], random.Random(seed), cache(_base64)
-    for subset in KINDS:
+    tables: dict[str, list[Row]] = {subset: [] for subset in KINDS}
+    for subset, rows in tables.items():
         twins = ((k, _twin(items[k], subset, items, rng)) for k in rng.sample(range(len(items)), len(items)))
-        rows: list[Row] = []
         for number, twin in islice(((k, twin) for k, twin in twins if twin), n):
             rows += _passes(items[number], number, subset, False, encoded(items[number].image))
             rows += _passes(twin, number, subset, True, encoded(twin.image))
@@ -174,6 +174,7 @@ def write_mm_upd(corpus: Iterable[Item], folder: str | Path, n: int | None = Non
                 f"Cannot build {subset.upper()} pairs from {len(items)} usable items. It takes answerable questions "
                 "with an image and two to four options, on several images and with unrelated sets of options."
             )
-        Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for subset, rows in tables.items():
         pd.DataFrame(rows).to_csv(Path(folder, f"mm{subset}_option.tsv"), sep="\t", index=False)
     return Path(folder)
