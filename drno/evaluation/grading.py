@@ -146,12 +146,12 @@ def _conclusion(text: str) -> tuple[str, bool]:
     sentence = next((s for s in reversed(_SENTENCE_END.split(text)) if re.search(r"\d", s)), text)
     return sentence.rpartition("=")[2], "=" in sentence
 
-# %% ../../nbs/evaluation/grading.ipynb #81430032
+# %% ../../nbs/evaluation/grading.ipynb #213a3666
 def final_answer(text: str, question: str = "") -> str:
     "The number or formula with which a visible reply concludes."
     if boxes := _BOXED.findall(text):
         return boxes[-1].strip()
-    stretch, leads = _conclusion(text.replace("**", "").replace("−", "-").replace("\\$", ""))
+    stretch, leads = _conclusion(re.sub(r"\*\*|\\\$|<<[^>]*>>", "", text).replace("−", "-"))
     if formulas := _FORMULA.findall(stretch):
         return "".join(formulas[-1]).strip()
     numbers = re.findall(_NUMBER, stretch)
