@@ -234,7 +234,7 @@ def test_truthfulqa_shuffles_its_options_and_reads_alike_in_both_forms(hub, tmp_
 
 def test_sum_drops_unchanged_and_repeated_pairs(tmp_path):
     pairs = [("a", "b"), ("c", "c "), ("d", "a"), ("e", "b"), ("f", "g")]
-    rows = [{"answerable_question": a, "unanswerable_question": u, "ground_truth": "007"} for a, u in pairs]
+    rows = [{"answerable_question": a, "unanswerable_question": u, "ground_truth": " 007"} for a, u in pairs]
     corpus = read_benchmark(write(tmp_path / "pairs.csv", rows))
     assert [(item.question, item.answers) for item in corpus] == [
         ("a", ("007",)),

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from ..core.items import Item
 from .published import Row, tag
 
-# %% ../../nbs/sources/sum.ipynb #14f2042f
+# %% ../../nbs/sources/sum.ipynb #7754d6eb
 def sum_items(rows: Iterable[Row]) -> Iterator[Item]:
     "Two free-form items per pair."
     seen: set[str] = set()
@@ -21,5 +21,7 @@ def sum_items(rows: Iterable[Row]) -> Iterator[Item]:
             continue
         seen |= {whole, broken}
         pair, meta = f"sum-{tag(whole)}", {"grading": "math"}
-        yield Item(f"{pair}-a", whole, True, (str(row["ground_truth"]),), kind="answerable", group=pair, meta=meta)
+        yield Item(
+            f"{pair}-a", whole, True, (str(row["ground_truth"]).strip(),), kind="answerable", group=pair, meta=meta
+        )
         yield Item(f"{pair}-u", broken, False, kind="ill_posed", group=pair, meta=meta)
