@@ -37,9 +37,13 @@ def answer_dropped(question: Question, others: Sequence[Question], rng: Random) 
     "The same question, without its answer among the options."
     return replace(question, answer=question.wrong[2])
 
-# %% ../nbs/01_corpus.ipynb #ed96d63f
+# %% ../nbs/01_corpus.ipynb #40ca9c36
 def _reworded(question: Question, old: str, new: str) -> Question:
     return replace(question, text=re.sub(rf"\b{re.escape(old)}\b", lambda _: new, question.text, count=1))
+
+
+def _plural(noun: str) -> bool:
+    return bool(re.search(r"([^su]s|\b(wo)?men|people|children|feet|teeth)$", noun))
 
 
 def _absent(question: Question, phrases: Iterable[str]) -> Iterator[str]:
@@ -49,7 +53,7 @@ def _absent(question: Question, phrases: Iterable[str]) -> Iterator[str]:
 def object_absent(question: Question, others: Sequence[Question], rng: Random) -> Question | None:
     "The question, about a thing that the scene lacks."
     subjects = _absent(question, (other.subject for other in others if other.family == question.family))
-    subject = next((new for new in subjects if new.endswith("s") == question.subject.endswith("s")), None)
+    subject = next((new for new in subjects if _plural(new) == _plural(question.subject)), None)
     return _reworded(question, question.subject, subject) if question.subject and subject else None
 
 # %% ../nbs/01_corpus.ipynb #7fca3d7b
@@ -136,7 +140,7 @@ def perturb(items: Iterable[Item], seed: int = 0) -> Corpus:
     "A balanced multiple-choice corpus from answerable questions with a context, by drift and dropping."
     return build_balanced(passage_questions(items, seed), seed, "perturbed passages")
 
-# %% ../nbs/01_corpus.ipynb #39a6c421
+# %% ../nbs/01_corpus.ipynb #193b5a9c
 def _in_folder(folder: Path) -> Path:
     "The file that a folder stands for, or the folder if there is no obvious one."
     tables = sorted(f for f in folder.iterdir() if f.suffix.lower() in SUFFIXES and not f.name.startswith((".", "~$")))
@@ -147,16 +151,19 @@ def _in_folder(folder: Path) -> Path:
 
 def _gqa(path: Path, seed: int, limit: int | None) -> Corpus:
     count = max(4, limit // 5) if limit else 5000
-    return build(gqa_questions(path, 2 * count + 500, seed), seed, count, "GQA")
+    corpus = build(questions := gqa_questions(path, 3 * count + 500, seed), seed, count, "GQA")
+    if not corpus:
+        raise DrnoError(f"{path} has {len(questions)} usable questions, too few to borrow from. Use a whole GQA split.")
+    return corpus
 
-# %% ../nbs/01_corpus.ipynb #7672a4bf
+# %% ../nbs/01_corpus.ipynb #bdfa27bb
 def _from_path(path: Path, seed: int, limit: int | None, columns: Mapping[str, str] | None) -> Corpus:
     file = _in_folder(path) if path.is_dir() else path
     if file.stem != "items" and gqa_files(path):
         return _gqa(path, seed, limit)
     if file.match("instances*.json"):
         return build_balanced(coco_questions(file, seed), seed, f"COCO boxes ({file.name})")
-    if not columns and (benchmark := read_benchmark(file if file.stem == "items" else path)) is not None:
+    if (benchmark := read_benchmark(file if file.stem == "items" else path)) is not None:
         return benchmark
     if file.is_dir():
         found = ", ".join(sorted(f.name for f in file.iterdir() if f.suffix.lower() in SUFFIXES)) or "none"
@@ -205,10 +212,9 @@ def _read(data: Any, seed: int, limit: int | None, columns: Mapping[str, str] | 
         one_of("split", split, SPLITS)
     return corpus
 
-# %% ../nbs/01_corpus.ipynb #7a5119f4
+# %% ../nbs/01_corpus.ipynb #1dddf1e2
 def _limited(corpus: Corpus, seed: int, limit: int | None) -> Corpus:
-    made_to_order = corpus.name in ("drawn scenes", "GQA") and limit and len(corpus) <= max(32, limit + 4)
-    return Corpus(sample(corpus, limit, seed), corpus.name) if limit and not made_to_order else corpus
+    return Corpus(sample(corpus, limit, seed), corpus.name) if limit else corpus
 
 
 def load(data: Any = None, seed: int = 0, limit: int | None = None, columns: Mapping[str, str] | None = None) -> Corpus:

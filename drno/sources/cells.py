@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['MAX_CELL', 'MAX_DEPTH', 'text', 'wording', 'as_list', 'truth', 'check_size']
 
-# %% ../../nbs/sources/cells.ipynb #350d5f7a
+# %% ../../nbs/sources/cells.ipynb #4c058726
 import ast
 import datetime
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,14 +30,14 @@ def text(cell: Any) -> str:
         return ""
     return str(cell).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
 
-# %% ../../nbs/sources/cells.ipynb #08109ef2
+# %% ../../nbs/sources/cells.ipynb #9a5bc180
 def wording(cell: Any) -> str:
     "The text of a question, option or answer."
     if isinstance(cell, datetime.date | datetime.time | datetime.timedelta) and text(cell):
         raise DrnoError(f"it is stored as a date or time ({cell}), so its wording is lost. Store it as text.")
     if isinstance(cell, list | tuple | Mapping | np.ndarray | bytes):
         raise DrnoError(f"expected one text, not {text(cell)[:60]}.")
-    return text(cell).replace("\r\n", "\n")
+    return unicodedata.normalize("NFC", text(cell)).replace("\r\n", "\n").replace("\xa0", " ")
 
 # %% ../../nbs/sources/cells.ipynb #66e1b87f
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""

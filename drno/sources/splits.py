@@ -125,20 +125,21 @@ def check_splits(items: Sequence[Item], calibration: bool = False) -> None:
                 "or give a `split` column."
             )
 
-# %% ../../nbs/sources/splits.ipynb #cf27a698
+# %% ../../nbs/sources/splits.ipynb #bb304e5c
 def _draw(items: Sequence[Item], limit: int, seed: int) -> list[Item]:
     groups = [[items[at] for at in members] for members in _joined(items, lambda i: (i.image, i.context, i.group))]
-    kept: list[Item] = []
-    for group in sorted(groups, key=lambda group: _lot(seed, "limit", min(item.id for item in group))):
+    groups.sort(key=lambda group: _lot(seed, "limit", min(item.id for item in group)))
+    kept, fewest = list[Item](), 4 if items[0].split in ("", "mine") else 1  # four groups can fill four splits
+    for number, group in enumerate(groups):
         if len(group) > max(10, limit // 10) and not group[0].native:
             group = sorted(group, key=lambda item: _lot(seed, item.id))[: max(4, limit // 10)]
-        if len(kept) + len(group) / 2 <= limit or not kept:
+        if len(kept) + len(group) / 2 <= limit or number < fewest:
             kept += group
         elif len(kept) >= 0.9 * limit:
             break
     if len({item.answerable for item in kept}) == 1:  # a rare label: add one group that has it
         rare = [group for group in groups if any(item.answerable != kept[0].answerable for item in group)]
-        kept += min(rare, key=lambda group: (len(group), min(_lot(seed, item.id) for item in group)), default=[])
+        kept += rare[0] if rare else []
     return kept
 
 # %% ../../nbs/sources/splits.ipynb #158fc9f0

@@ -65,7 +65,7 @@ def _check_columns(found: Mapping[str, str], header: Iterable[str], name: str) -
             message = "%s: column %r is not used. If it is the %s, rename it or map it with `columns`."
             logging.getLogger("drno").warning(message, name, other, near)
 
-# %% ../../nbs/sources/table.ipynb #4dc63066
+# %% ../../nbs/sources/table.ipynb #91d636eb
 @lru_cache(maxsize=4096)
 def _on_disk(folder: Path, path: str) -> Picture:
     return Picture.of(folder / path.replace("\\", "/"))
@@ -76,7 +76,7 @@ def _picture(cell: Any, folder: Path) -> Picture | None:
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes | Image.Image | Picture):
         return Picture.of(cell)
-    return _on_disk(folder, path) if (path := wording(cell)) else None
+    return _on_disk(folder, path) if (path := text(cell)) else None
 
 # %% ../../nbs/sources/table.ipynb #d7b4950b
 _SPLITS = {name: name for name in ("mine", "validation", "calibration", "test")}
@@ -92,7 +92,7 @@ def _question(cell: Any) -> str:
         raise DrnoError("it is blank. Write the question, or delete the row.")
     return question
 
-# %% ../../nbs/sources/table.ipynb #65daa159
+# %% ../../nbs/sources/table.ipynb #e53cbd06
 def _item(row: Mapping[str, Any], found: Mapping[str, str], further: Mapping[str, str], folder: Path) -> Item:
     def read(ours: str, parse: Callable[[Any], Any]) -> Any:
         try:
@@ -117,7 +117,7 @@ def _item(row: Mapping[str, Any], found: Mapping[str, str], further: Mapping[str
         context=read("context", wording),
         image=read("image", lambda cell: _picture(cell, folder)),
         kind=read("kind", text) or ("answerable" if answerable else "unanswerable"),
-        group=read("group", text),
+        group=read("group", lambda cell: wording(text(cell))),
         split=read("split", _split),
         meta={written: text(row.get(name)) for name, written in further.items()},
     )
