@@ -40,8 +40,8 @@ def to_json(value: Any, indent: int | None = None) -> tuple[str, dict[str, torch
 def from_json(text: str | bytes, tensors: dict[str, torch.Tensor]) -> Any:
     return json.loads(text, object_hook=lambda d: tensors[d["tensor"]] if d.keys() == {"tensor"} else d)
 
-# %% ../../nbs/core/store.ipynb #383b93bb
-_enabled = ContextVar("store", default=True)
+# %% ../../nbs/core/store.ipynb #8695dc2f
+_memory: ContextVar[dict[str, Any] | None] = ContextVar("memory", default=None)
 
 
 def home() -> Path:
@@ -50,19 +50,21 @@ def home() -> Path:
 
 
 @contextmanager
-def unstored() -> Iterator[None]:
-    "Neither read nor write the store, as when timing or when answering a user's question."
-    token = _enabled.set(False)
+def unstored(*readable: str) -> Iterator[None]:
+    "Use an empty store in memory, which is gone afterwards. Of the real one, only the `readable` stages are read."
+    token = _memory.set({"readable": readable})
     try:
         yield
     finally:
-        _enabled.reset(token)
+        _memory.reset(token)
 
-# %% ../../nbs/core/store.ipynb #a0bdd69a
+# %% ../../nbs/core/store.ipynb #5a7f50e8
 def get(stage: str, key: str) -> Any:
     "The stored value, or None."
+    if (memory := _memory.get()) and (stage + key in memory or stage not in memory["readable"]):
+        return memory.get(stage + key)
     try:
-        data = (home() / stage / key[:2] / key).read_bytes() if _enabled.get() else b""
+        data = (home() / stage / key[:2] / key).read_bytes()
     except FileNotFoundError:
         return None
     if data[:4] != zlib.crc32(data[4:], zlib.crc32(key.encode())).to_bytes(4):
@@ -70,9 +72,10 @@ def get(stage: str, key: str) -> Any:
     text, _, tensors = data[4:].partition(b"\n")
     return from_json(text, safetensors.torch.load(tensors) if tensors else {})
 
-# %% ../../nbs/core/store.ipynb #6b7a5e25
+# %% ../../nbs/core/store.ipynb #1c7a3c7e
 def put(stage: str, key: str, value: Any) -> None:
-    if not _enabled.get():
+    if memory := _memory.get():
+        memory[stage + key] = value
         return
     text, tensors = to_json(value)
     data = text.encode() + b"\n" + (safetensors.torch.save(tensors) if tensors else b"")

@@ -150,8 +150,8 @@ def _plain_rows(rows: Iterable[tuple[int, dict[str, Any]]], name: str) -> tuple[
             kept.append((number, cells))
     return {column: written.strip() for written, column in names.items()}, kept
 
-# %% ../../nbs/sources/table.ipynb #561f267e
-def read_table(source: Any, columns: Mapping[str, str] | None = None) -> Corpus:
+# %% ../../nbs/sources/table.ipynb #3adec6ea
+def read_table(source: Any, columns: Mapping[str, str] | None = None, labelled: bool = True) -> Corpus:
     "Items from a file, a DataFrame or a `Dataset`. `columns` maps drno's names to the table's."
     mapped = {one_of("field", plain(k), (*FIELDS, *_LETTERS)): plain(v) for k, v in (columns or {}).items()}
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
@@ -159,6 +159,10 @@ def read_table(source: Any, columns: Mapping[str, str] | None = None) -> Corpus:
     header, rows = _plain_rows(
         file_rows(path, mapped.get("question", "question")) if path else memory_rows(source), name
     )
+    if not labelled:  # questions to ask: there is no truth to check
+        truths = {*_LABELS, "answer", *_ALSO["answerable"], *_ALSO["answer"]}
+        header = {column: written for column, written in header.items() if column not in truths} | {"answerable": ""}
+        rows = [(number, row | {"answerable": False}) for number, row in rows]
     corpus, first_row, used = Corpus(name=path.name if path else name), dict[str, int](), Counter[str]()
     number = 0
     try:
