@@ -24,3 +24,11 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the real data sets are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    "The folder of a tiny random vision-language model."
+    from drno.core.tiny import tiny_folder
+
+    return tiny_folder(tmp_path_factory.mktemp("tiny_vlm"))

@@ -53,4 +53,4 @@ def one_by_one(model, query, layer=0, vector=None, new_tokens=0):
 
 
 def close(a, b):
-    torch.testing.assert_close(torch.as_tensor(a), torch.as_tensor(b), atol=5e-4, rtol=5e-4)
+    torch.testing.assert_close(torch.as_tensor(a).float(), torch.as_tensor(b).float(), atol=5e-4, rtol=5e-4)

@@ -37,7 +37,7 @@ def _tokenizer() -> Any:
     names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return tf.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, chat_template=_TEMPLATE, **names)
 
-# %% ../../nbs/core/tiny.ipynb #e62fb33f
+# %% ../../nbs/core/tiny.ipynb #08e6744b
 class _QwenProcessor:
     image_token, chat_template = "<image>", _TEMPLATE
 
@@ -46,10 +46,11 @@ class _QwenProcessor:
         size = {"shortest_edge": 256, "longest_edge": 1024}
         self.image_processor = tf.Qwen2VLImageProcessorPil(patch_size=4, merge_size=2, size=size)
 
-    def __call__(self, text: str, images: Any, **settings: Any) -> Any:
-        pixels = self.image_processor(images, return_tensors="pt")
+    def __call__(self, text: str | list[str], images: Any, **settings: Any) -> Any:
+        pixels, texts = self.image_processor(images, return_tensors="pt"), [text] if isinstance(text, str) else text
+        counts = (pixels.image_grid_thw.prod(1) // 4).tolist()
         inputs = self.tokenizer(
-            text.replace("<image>", "<image>" * (int(pixels.image_grid_thw.prod()) // 4)), **settings
+            [t.replace("<image>", "<image>" * n) for t, n in zip(texts, counts, strict=True)], **settings
         )
         return tf.BatchFeature({**inputs, **pixels, "mm_token_type_ids": (inputs.input_ids == 3).long()})
 

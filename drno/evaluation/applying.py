@@ -20,7 +20,7 @@ from ..core.hooks import between, patched, tapped
 from ..core.model import signature
 from .policy import Policy
 
-# %% ../../nbs/evaluation/applying.ipynb #9b1964f1
+# %% ../../nbs/evaluation/applying.ipynb #1971cc62
 class _Steerer:
     def __init__(self, policy: Policy, hf: Any) -> None:
         self.policy, self.hf, self.reads = policy, hf, policy.read_layers
@@ -39,6 +39,8 @@ class _Steerer:
             self.gates = None if self.length is None else self.gates
 
     def tap(self, layer: int, h: Tensor) -> Tensor | None:
+        if self.peeking and layer <= self.first:  # these blocks were skipped
+            return h.view_as(h)
         if not self.peeking:
             self.end = min(h.shape[1], self.length - self.past) if self.length else 0 if self.past else h.shape[1]
         if self.end <= 0:

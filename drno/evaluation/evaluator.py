@@ -146,7 +146,7 @@ def rejected(table: pd.DataFrame, threshold: float, abstention: str) -> pd.DataF
     changed = over & ~table["abstained"].fillna(False).to_numpy(bool)
     return reject(table, over).assign(reply=table["reply"].mask(changed, abstention))
 
-# %% ../../nbs/evaluation/evaluator.ipynb #13cce20b
+# %% ../../nbs/evaluation/evaluator.ipynb #4a6d1a8d
 def evaluate(
     model: Model, policies: Mapping[str, Policy], items: Sequence[Item], grader: Grader = rules
 ) -> pd.DataFrame:
@@ -156,7 +156,7 @@ def evaluate(
     results = iter(run(model, [job for mine in jobs.values() for job in mine], "Answering"))
     for name, policy in policies.items():
         table = _table(policy, items, _biased(model, policy.bias, jobs[name], [next(results) for _ in items]), grader)
-        table = about.join(table, lsuffix="_given").assign(method=name)
+        table = about.rename(columns={c: f"{c}_given" for c in table}).join(table).assign(method=name)
         if gated := [i for i, intervention in enumerate(policy.interventions) if intervention.gate]:
             table["gate"] = plan.gates(policy)[:, gated[0]]
         if policy.rejection:
