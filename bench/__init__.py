@@ -1,0 +1,1 @@
+"""drno against its rivals. See docs/speed.md."""

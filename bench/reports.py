@@ -1,0 +1,91 @@
+"""Measurements with no rival. Each gives the rows of a table."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+from drno.core.passes import Job, residuals
+from drno.core.prompts import Prompt
+from drno.core.queries import query
+from drno.evaluation.applying import _Steerer
+from drno.evaluation.policy import Intervention, Policy
+from drno.evaluation.readouts import Gate, Readout
+
+from .data import Data
+from .ours import loaded
+from .sides import Done
+
+
+class Stopwatch:
+    "Adds up the time spent in some functions, counting calls from one to another once."
+
+    def __init__(self) -> None:
+        self.seconds, self.depth = 0.0, 0
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            self.depth, start = self.depth + 1, time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.depth -= 1
+                self.seconds += 0 if self.depth else time.perf_counter() - start
+
+        return timed
+
+
+def _hook_time(policy: Policy, hf: Any, inputs: Any, tokens: int) -> tuple[float, float]:
+    "Seconds of `generate` inside drno's hooks, and outside them."
+    watch = Stopwatch()
+    hooks: dict[str, Any] = {name: watch.around(getattr(_Steerer, name)) for name in ("begin", "tap")}
+    with mock.patch.multiple(_Steerer, **hooks), policy.applied(hf):
+        start = time.perf_counter()
+        hf.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+        return watch.seconds, time.perf_counter() - start - watch.seconds
+
+
+def hook(model: tuple[str, str], data: Data, large: bool) -> Callable[[], Done]:
+    "What `policy.applied` adds to `generate`: writing at 3/8 of the depth, and reading there or at 2/3."
+    ready = loaded(*model)
+    write, late, v = ready.depth * 3 // 8, ready.depth * 2 // 3, torch.ones(ready.width)
+    gates = {"none": None} | {
+        name: Gate(Readout((layer,), v[:, None], torch.zeros(1)), temperature=100.0)
+        for name, layer in {"same layer": write, "later layer": late}.items()
+    }
+    items = data.items("photos" if ready.sees else "choices", (1 if ready.sees else 4) * (8 if large else 1))
+
+    def timed() -> Done:
+        rows = []
+        for name, gate in gates.items():
+            policy = Policy(interventions=(Intervention(write, v, 0.1, gate),), model=ready)
+            inputs = policy.inputs(items)
+            _hook_time(policy, ready.hf, inputs, 1)
+            for tokens in (1, 16):
+                inside, outside = _hook_time(policy, ready.hf, inputs, tokens)
+                times = {"generate, ms": 1e3 * outside, "hook, ms": 1e3 * inside, "added, %": 100 * inside / outside}
+                rows.append({"gate": name, "prompts": len(items), "new tokens": tokens} | times)
+        return Done(1, rows)
+
+    return timed
+
+
+def profile(model: tuple[str, str], data: Data, large: bool) -> Callable[[], Done]:
+    "Where the time goes when every layer's activations are cached, by PyTorch operator."
+    ready = loaded(*model)
+    items = data.items("photos" if ready.sees else "short", (12 if ready.sees else 128) * (4 if large else 1))
+
+    def timed() -> Done:
+        with torch.profiler.profile() as profiler:
+            start = time.perf_counter()
+            residuals(ready, [Job(query(ready, item, Prompt(bare=True))) for item in items], range(ready.depth))
+            total = time.perf_counter() - start
+        spent = Counter({event.key: event.self_cpu_time_total / 1e6 for event in profiler.key_averages()})
+        shown: dict[str, float] = dict(spent.most_common(8))
+        shown |= {"other operators": spent.total() - sum(shown.values()), "outside PyTorch": total - spent.total()}
+        return Done(1, [{"operator": name, "share, %": 100 * seconds / total} for name, seconds in shown.items()])
+
+    return timed
