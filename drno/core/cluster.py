@@ -93,7 +93,7 @@ def slots(machines: Sequence[dict[str, float]]) -> tuple[int, dict[str, int]]:
     cores = min(8, max(1, min(cpus) // 2))
     return sum(count // cores for count in cpus), {"num_cpus": cores}
 
-# %% ../../nbs/core/cluster.ipynb #3ff7c4ae
+# %% ../../nbs/core/cluster.ipynb #c43f4924
 class Workers:
     "Replicas of a model on a Ray cluster. Assign one to `model.workers`, and every pass goes there."
 
@@ -110,9 +110,10 @@ class Workers:
         if Workers.running:
             Workers.running.stop()
         count, needs = slots([node["Resources"] for node in ray.nodes() if node["Alive"]])
-        actor, model = ray.remote(max_restarts=-1, max_task_retries=3, **needs)(Replica), ray.put(recipe(self.model))
-        self.replicas, Workers.running = [actor.remote(model) for _ in range(count)], self
-        self._sent = model  # a restart reads it again
+        actor, sent = ray.remote(max_restarts=-1, max_task_retries=3, **needs)(Replica), recipe(self.model)
+        large = sent.loaded or sent._processor is not None
+        self._sent = ray.put(sent) if large else sent  # kept, since a restart reads it again
+        self.replicas, Workers.running = [actor.remote(self._sent) for _ in range(count)], self
 
     def stop(self) -> None:
         "Free the cluster's slots."
