@@ -45,12 +45,21 @@ def write_gqa(folder, n):
     formats.write(folder / "train_sceneGraphs.json", graphs)
 
 
+def first_question(rows):
+    return [row for row in rows if row["index"] % 1_000_000 == 1]
+
+
 @pytest.fixture(scope="module", autouse=True)
 def downloads(tmp_path_factory):
     "Every benchmark where its name finds it, and both SAE releases: ±identity, padded with faint random features."
     folder = formats.write_all(tmp_path_factory.mktemp("data"), n=4)
     formats.write_sum(folder / "sum", n=28)
     write_gqa(folder / "gqa", n=24)
+    for path in folder.glob("clip-up/*/*.jsonl"):  # one question each, with its twin and their passes, is enough
+        formats.write(path, first_question(map(json.loads, path.read_text().splitlines())))
+    for subset in UPD:
+        rows = first_question(formats.mm_upd_rows(subset, "option", n=4))
+        formats.write(folder / "mm-upd" / "data" / f"mm{subset}_20240303_option.tsv", rows)
     (encoder, _, decoder, _), both = random_weights(32, 192), torch.cat([torch.eye(32), -torch.eye(32)])
     weights = torch.cat([both, encoder / 100]), torch.zeros(256), torch.cat([both.T, decoder / 100], 1), torch.zeros(32)
     for layer in (16, 20, 24):
@@ -96,7 +105,8 @@ def stand_ins(downloads):
     letters = ["A. 10 ", "B. 40 ", "C. 60 ", "D. 90 "]  # each is a choice, and a confidence when that is asked for
     llava = saved(downloads / "model", *saying(letters, *tiny("llava_next", depth=25)))
     qwen = Model(*saying(letters, *tiny("qwen3_5", depth=17)))
-    free = {"model": Model(*saying(["I cannot tell", "10 ", "60 "], *tiny("qwen3_5", depth=17))), "nli": None}
+    torn = tiny("qwen3_5", seed=1, depth=17)  # at this seed it declines about half of the time, as mining needs
+    free = {"model": Model(*saying(["I cannot tell", "10 ", "60 "], *torn)), "nli": None}
     free["judge"] = saved(downloads / "judge", *spotting(["I cannot tell", r"\frac"]))  # it accepts any answer to SUM
 
     def overrides(name):
