@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIELD', 'OWN', 'Question', 'Setting', 'Bench']
 
-# %% ../../nbs/app/bench.ipynb #84e28d7b
+# %% ../../nbs/app/bench.ipynb #02ae54a5
 import ipywidgets as w
 from markupsafe import Markup
 
@@ -13,6 +13,7 @@ from .gallery import gallery, thumbnail
 from .study import Study
 from .trials import GATES, Trial, bench_policy, outcome
 from .widgets import Panel, block
+from ..core.errors import DrnoError
 from ..core.items import Item
 from ..core.parameters import coerce
 from ..core.prompts import by_letter
@@ -105,7 +106,7 @@ class Setting(w.VBox):
         choices = self.direction.value, up, down, self.mode.value, self.gate.value
         return self.study.adopt(bench_policy(self.study.lab, self.layer.value, self.alpha.value, *choices))
 
-# %% ../../nbs/app/bench.ipynb #ba7d5564
+# %% ../../nbs/app/bench.ipynb #f471e5df
 def _card(trial: Trial) -> Markup:
     item = trial.item
     if trial.labelled:
@@ -131,8 +132,13 @@ class Bench(Panel):
         self.on(self._keep, self.keep)
 
     def load(self) -> str:
-        self.loaded, self.result.value = True, ""  # without mined features, the other directions still work
-        self.setting.suggest()
+        self.loaded = True  # a second load would undo the user's choices
+        try:
+            self.setting.suggest()
+        except DrnoError as error:
+            self.setting.direction.value = "gradient"
+            self.refresh()
+            return f"{error} The bench now uses the margin gradient, which needs no features."
         return self.refresh()
 
     def refresh(self) -> str:

@@ -63,7 +63,7 @@ def feature_maps(table: pd.DataFrame, chosen: int) -> go.Figure:
     maps.update_xaxes(title=x).update_layout(yaxis_title="AUROC for abstention", yaxis2_title="Causal effect (logits)")
     return maps.update_layout(margin_t=30, legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"})
 
-# %% ../../nbs/app/inspection.ipynb #801bb29e
+# %% ../../nbs/app/inspection.ipynb #9ed0edc5
 @finding
 def _matrix(lab: Lab, layer: int) -> csc_array:
     return csc_array(feature_activations(lab, lab.mine, layer))
@@ -71,7 +71,7 @@ def _matrix(lab: Lab, layer: int) -> csc_array:
 
 def checked(lab: Lab, layer: int, feature: int) -> int:
     "`feature`, if the layer's SAE has it."
-    if not 0 <= feature < (size := len(saes(lab)[layer].W_dec)):
+    if feature not in range(size := len(saes(lab)[layer].W_dec)):
         raise DrnoError(f"The SAE of layer {layer} has features 0 to {size - 1}, so there is no feature {feature}.")
     return feature
 

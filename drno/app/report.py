@@ -40,7 +40,7 @@ def _drawn(block: str | go.Figure) -> Markup:
 def _folded(title: str, content: Markup) -> Markup:
     return Markup("<details><summary>{}</summary>{}</details>").format(title, content)
 
-# %% ../../nbs/app/report.ipynb #b5f19bf2
+# %% ../../nbs/app/report.ipynb #a83c5bf4
 def _interval(table: pd.DataFrame, value: str, low: str, high: str) -> list[str]:
     rows = table[[value, low, high]].astype(float).to_numpy()
     return ["–" if pd.isna(x) else f"{cell(x)}\xa0[{cell(a)},\xa0{cell(b)}]" for x, a, b in rows]
@@ -53,14 +53,20 @@ def methods(results: Results) -> Blocks:
     if "none" in results.policies:
         shown["gain over none"] = _interval(table, "gain_none", "gain_none_low", "gain_none_high")
     shown = shown.join(table[["validation", "refused"]]).assign(**{"added ms": table["added_ms"].round().astype(int)})
-    yield html_table(shown.join(table[["truncated", "unparsed", "indeterminate"]]), chosen=results.ranking[0])
+    yield html_table(shown, chosen=results.ranking[0])
     yield (
         f"Per cent of test items, with 95% intervals from a paired bootstrap over {results.study.settings.resample}s. "
         "The marked row is the chosen policy. Validation is the same score on the validation items, and refused is "
         "the share of answerable questions that were declined. Time is per question, on four questions, so small "
-        "values are noise. The last three columns count replies that ran out of tokens, named no option, or could "
-        "not be graded."
+        "values are noise."
     )
+    faults = table.set_index("method")[["truncated", "unparsed", "indeterminate"]]
+    meaning = "ran out of tokens (truncated), named no option (unparsed), or could not be graded (indeterminate)"
+    if faults.any(axis=None):
+        yield f"These replies {meaning}:"
+        yield html_table(faults[faults.any(axis=1)].reset_index())
+    else:
+        yield f"No reply {meaning}."
     about = {"method": table["method"], "what it does": table["method"].map(MEANINGS), "settings": table["settings"]}
     yield _folded("What each method does, and its settings", html_table(pd.DataFrame(about).fillna("")))
     if pd.notna(agreement := letter_agreement(results.study.lab)):
@@ -69,12 +75,13 @@ def methods(results: Results) -> Blocks:
             f"unsteered model's generated reply {agreement:.0f}% of the time."
         )
 
-# %% ../../nbs/app/report.ipynb #6f576123
+# %% ../../nbs/app/report.ipynb #38daf7f1
 def trade_off(results: Results) -> Blocks:
-    yield trade_off_plot(results.items, results.curves)
+    yield (points := trade_off_plot(results.items, results.curves))
     yield "Up and to the right is better. A thin line shows what a method's other thresholds would have given on test."
     if results.curves:
-        yield risk_coverage(results.curves)
+        lines = {trace.name: trace.line for trace in points.data if trace.mode == "lines"}  # one look per method
+        yield risk_coverage(results.curves).for_each_trace(lambda trace: trace.update(line=lines[trace.name]))
 
 
 def kinds(results: Results) -> Blocks:
@@ -90,7 +97,7 @@ def upd(results: Results) -> Blocks:
         yield html_table(results.upd(), chosen=results.ranking[0])
         yield "Standard, upd and dual count a question only if all its passes are right. The rest are unofficial."
 
-# %% ../../nbs/app/report.ipynb #4de142bf
+# %% ../../nbs/app/report.ipynb #32889e22
 def probe(results: Results) -> Blocks:
     if not {"probe", "causal_sae", "learned"} & set(results.policies):
         return
@@ -103,16 +110,18 @@ def probe(results: Results) -> Blocks:
         for layers, accuracy in best.items()
         if len(layers) > 1
     ]
-    yield figure("Where answerability can be read", "Layer", "Balanced accuracy (%)", *traces)
+    yield figure("Where answerability can be read", "Layer", "Balanced accuracy (%)", *traces).update_xaxes(
+        tickvals=list(single)
+    )
     yield f"Cross-validated on the mining items; chance is 50%. The probe in use reads layer {word(readout.layers)}."
 
-# %% ../../nbs/app/report.ipynb #6623a78e
+# %% ../../nbs/app/report.ipynb #26f8af81
 def _detecting(results: Results, name: str) -> Blocks:
     lab, layer = results.study.lab, results.policies[name].settings["layer"]
     stats = mined(lab, layer)
     yield feature_map(stats, label(f"Features that detect, at layer {layer} ({name})"))
     columns = {"feature": "feature", "role": "role", "delta": "Δ", "auroc": "AUROC"}
-    columns |= {"held_out_auroc": "held-out AUROC", "cohens_d": "Cohen's d", "frequency": "active on"}
+    columns |= {"held_out_auroc": "held-out AUROC", "cohens_d": "Cohen's d", "frequency": "share active"}
     leading = stats[stats["rank"] <= 5].sort_values(["role", "rank"]).reset_index()
     yield html_table(leading[list(columns)].rename(columns=columns), digits=2)
     yield "Features are mined only from the items that the unsteered model got right:"
@@ -142,19 +151,21 @@ def features(results: Results) -> Blocks:
         names |= {"l0": "active features", "dead": "never active (%)"}
         yield html_table(sae_quality(results.study.lab).rename(columns=names).reset_index())
 
-# %% ../../nbs/app/report.ipynb #c20b35cb
+# %% ../../nbs/app/report.ipynb #b1a2fa8d
 def examples(results: Results) -> Blocks:
     name = next((name for name in results.ranking if name != "none"), None)
     if name and "none" in results.policies:
         outcomes = changed(results.items, "none", name)["outcome"].tolist()
         fixed, broken = outcomes.count("fixed"), outcomes.count("broken")
-        yield f"Compared with none, {name} fixed {fixed} test items and broke {broken}."
+        yield f"Of {len(results.study.test):,} test items, {name} fixed {fixed} and broke {broken}, compared with none."
         yield changes(results.study.test, results.items, "none", name, n=8)
 
 
 def rerun(results: Results) -> Blocks:
     study = results.study
-    yield Markup("<pre>{}</pre>").format(command(results))
+    yield Markup("<pre>{}</pre>").format(
+        Markup(" ").join(map(Markup("<span>{}</span>").format, command(results).split(" ")))
+    )
     if own := [name for name in results.policies if name not in MEANINGS]:
         yield f"The command leaves out your own methods, which need Python: {', '.join(own)}."
     yield html_table(pd.DataFrame(provenance(results).items(), columns=["fact", "value"]))
@@ -162,7 +173,7 @@ def rerun(results: Results) -> Blocks:
     settings = [(f.name, word(getattr(study.settings, f.name)), f.metadata["help"]) for f in fields(study.settings)]
     yield _folded("All settings", html_table(pd.DataFrame(settings, columns=["setting", "value", "meaning"])))
 
-# %% ../../nbs/app/report.ipynb #cca49068
+# %% ../../nbs/app/report.ipynb #bf1f470b
 _PAGE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
@@ -176,6 +187,7 @@ header, .verdict, pre { overflow-wrap: anywhere } nav a { margin-right: 12px; co
 .verdict { border-left: 4px solid #0072b2; background: #0072b214; padding: 4px 18px; margin: 18px 0 }
 .verdict p { margin: 8px 0 } .verdict p:first-child { font-weight: 600 }
 pre { white-space: pre-wrap; background: #8882; padding: 12px; border-radius: 6px; font-size: 13px }
+pre span { display: inline-block } .plotly-graph-div { margin-bottom: 16px } .wide { margin: 14px 0 }
 summary { cursor: pointer; font-size: 14px; margin: 8px 0 }
 </style></head><body class="drno">
 <header><h1>Can the model say that it cannot answer?</h1><div class="note">{{ subject }}</div></header>

@@ -26,7 +26,7 @@ def word(value: Any) -> str:
         return str(value).lower()
     return str(value) if isinstance(value, str | Path | int | float) else f"<your {type(value).__name__}>"
 
-# %% ../../nbs/app/rerun.ipynb #856feb7d
+# %% ../../nbs/app/rerun.ipynb #b1cec167
 def command(results: Results) -> str:
     "The `drno run` command for the same comparison, quoted for a POSIX shell."
     study, sources = results.study, results.study.sources
@@ -40,7 +40,7 @@ def command(results: Results) -> str:
     options["dtype"] = str(study.model.dtype).removeprefix("torch.")
     words = ["drno", "run", *([] if sources["data"] is None else [word(sources["data"])])]
     for name, value in options.items():
-        words += [f"--{name.replace('_', '-')}", *([] if value is True else [word(value)])]
+        words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={word(value)}"))
     for ours, yours in (sources["columns"] or {}).items():
         words += ["--column", f"{ours}={yours}"]
     return shlex.join(words)

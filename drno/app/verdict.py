@@ -59,15 +59,16 @@ def _gains(row: pd.Series, methods: list[str]) -> list[str]:
         said.append(gain_words(f"the best baseline, {rival}", *row[["gain", "gain_low", "gain_high"]]))
     return said
 
-# %% ../../nbs/app/verdict.ipynb #0524527a
+# %% ../../nbs/app/verdict.ipynb #24e503e6
 def _costs(results: Results, row: pd.Series) -> str:
     if row["method"] == "none":
         return "It costs nothing."
     effects = results.side_effects()
     time = f"about {row['added_ms']:.0f} ms" if row["added_ms"] >= 0.5 else "no measurable time"
+    size = f"{row['megabytes']:.2g} MB of" if row["megabytes"] else "no"
     shift = f" On answerable questions it moves the first token's distribution by {effects['kl']:.2g} nats (KL)."
     return (
-        f"It adds {time} per question and {row['megabytes']:.2g} MB of weights. On two dozen unrelated questions, "
+        f"It adds {time} per question and {size} weights. On two dozen unrelated questions, "
         f"accuracy is {effects['unrelated_before']:.0f}% without it and {effects['unrelated_after']:.0f}% with it."
     ) + shift * bool(results.best.interventions)
 

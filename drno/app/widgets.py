@@ -38,7 +38,7 @@ def turns() -> threading.RLock:
             take()
     return lock
 
-# %% ../../nbs/app/widgets.ipynb #011d6957
+# %% ../../nbs/app/widgets.ipynb #7b719619
 class Panel(w.VBox):
     "A tab. Subclasses define `load`, which runs when the tab is first shown, and again if it failed."
 
@@ -54,7 +54,7 @@ class Panel(w.VBox):
 
     def show(self) -> None:
         if not self.loaded:
-            self.loaded = self.attempt(self.load, self.waiting)
+            self.loaded = self.attempt(self.load, self.waiting) or self.loaded
 
     def attempt(self, action: Callable[[], str | None], waiting: str = "Working…") -> bool:
         "Run `action`, and show the message that it returns or raises. Gives whether it succeeded."
