@@ -123,14 +123,14 @@ def build(questions: Sequence[Question], seed: int = 0, count: int | None = None
             break
     return corpus
 
-# %% ../nbs/01_corpus.ipynb #65e52b44
+# %% ../nbs/01_corpus.ipynb #22ea2c46
 def build_balanced(questions: Sequence[Question], seed: int = 0, name: str = "") -> Corpus:
     "Each question and one unanswerable twin."
     rng, corpus, used = Random(seed), Corpus(name=name), Counter[tuple[str, str]]()
     order = sorted(questions, key=lambda question: (question.scene.id, bool(question.premise), rng.random()))
     for question, twins in _spoilt(order, rng):
         kinds = [kind for kind in twins if kind != "false_premise" or question.premise]
-        kind = min(kinds, key=lambda kind: (used[question.scene.id, kind], rng.random()))
+        kind = min(kinds, key=lambda kind: (used[question.scene.id, kind] - (kind == "answer_dropped"), rng.random()))
         used[question.scene.id, kind] += 1
         corpus += [_item(question, "answerable", rng), _item(twins[kind], kind, rng)]
     return corpus

@@ -118,3 +118,12 @@ def test_operators_leave_the_promised_projection(model, operator):
     asked = [query(model, item, Prompt()) for item in ITEMS]
     before, after = (residuals(model, [Job(q, pushes) for q in asked], [2])[:, 0] @ v for pushes in ((), (push,)))
     close(after, before.clamp(min=0.5) if operator == "cap" else 0 * before)
+
+
+def test_a_thought_that_is_cut_off_is_not_graded_as_a_reply():
+    hf, tokenizer = tiny("llama")
+    tokenizer.chat_template = tokenizer.chat_template.replace("assistant\\n", "assistant\\n<think>\\n")
+    thinker = Model(hf, tokenizer)
+    assert query(thinker, FREE[0], Prompt()).text.endswith("<think>\n\n</think>\n\n")
+    rows = table(thinker, Policy(Prompt(thinking=True, max_new_tokens=2), bias=99), FREE)
+    assert rows.reply.str.startswith("<think>Unanswerable").all() and not rows.abstained[rows.truncated].any()

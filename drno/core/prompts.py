@@ -42,7 +42,7 @@ def system_text(item: Item, prompt: Prompt) -> str:
     text = CAUTION if item.image else CAUTION.replace("images", "text").replace("image", "text")
     return text if prompt.cautious else ""
 
-# %% ../../nbs/core/prompts.ipynb #36172160
+# %% ../../nbs/core/prompts.ipynb #8d811cda
 def choices(item: Item, prompt: Prompt) -> tuple[dict[str, str], str]:
     "The mapping from letter to option, and the letter that abstains. Both are empty for free form."
     if item.native:
@@ -59,7 +59,11 @@ def choices(item: Item, prompt: Prompt) -> tuple[dict[str, str], str]:
 
 def by_letter(item: Item, prompt: Prompt) -> bool:
     "Whether the reply is read from the letters' logits, with nothing generated."
-    return prompt.reading == "letters" and bool(item.native.abstain if item.native else item.options)
+    return (
+        prompt.reading == "letters"
+        and not prompt.thinking
+        and bool(item.native.abstain if item.native else item.options)
+    )
 
 # %% ../../nbs/core/prompts.ipynb #8ee37fbf
 def user_text(item: Item, prompt: Prompt, letter_only: bool = True) -> str:

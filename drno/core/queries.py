@@ -32,7 +32,7 @@ class Query:
     def text(self) -> str:
         return "".join(self.pieces)
 
-# %% ../../nbs/core/queries.ipynb #23182cc8
+# %% ../../nbs/core/queries.ipynb #4a2eb59a
 @lru_cache(maxsize=64)
 def _frame(processor: Any, system: str, image: bool, thinking: bool) -> tuple[str, str]:
     marker, opening = "\0", f"{system}\n\n" if system else ""
@@ -52,7 +52,7 @@ def _frame(processor: Any, system: str, image: bool, thinking: bool) -> tuple[st
     except jinja2.TemplateError:
         text = ""
     before, after = (text if system and system in text else render(turn("user", opening + marker))).split(marker)
-    return before, after
+    return before, after + "\n</think>\n\n" * (not thinking and after.rstrip().endswith("<think>"))
 
 # %% ../../nbs/core/queries.ipynb #5a544b12
 @lru_cache(maxsize=8)

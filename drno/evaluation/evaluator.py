@@ -86,7 +86,7 @@ def read_letters(item: Item, policy: Policy, result: Mapping[str, Any]) -> dict[
     verdict = Verdict(letter == abstain, right[z.argmax()])
     return {"reply": f"{letter}) {options[letter]}", "verdict": verdict, "probabilities": p.tolist(), **scores}
 
-# %% ../../nbs/evaluation/evaluator.ipynb #7724c2c5
+# %% ../../nbs/evaluation/evaluator.ipynb #018519c7
 def margin(result: Mapping[str, Any]) -> float:
     "Of a job that watches the abstention token alone."
     return result["watched"][0] - result["rival"]
@@ -95,6 +95,8 @@ def margin(result: Mapping[str, Any]) -> float:
 def _in_words(item: Item, policy: Policy, result: Mapping[str, Any]) -> dict[str, Any]:
     options, abstain = choices(item, policy.prompt)
     text = result["text"].strip()
+    if policy.prompt.thinking and result["truncated"] and "think>" not in text:  # the template opened the block
+        text = f"<think>{text}"
     verdict = grade_choice(item, text, options, abstain, policy.prompt.parser) if options else None
     scores = {name: result[name] for name in ("logprob", "entropy", "msp", "truncated")}
     scores |= {"margin": margin(result) + policy.bias, "conviction": result["logprob"]}

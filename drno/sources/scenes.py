@@ -56,7 +56,7 @@ def draw(things: Iterable[Thing], rng: Random, size: int = 384) -> Picture:
     image.save(buffer := io.BytesIO(), "PNG")
     return Picture(buffer.getvalue())
 
-# %% ../../nbs/sources/scenes.ipynb #12c7dc44
+# %% ../../nbs/sources/scenes.ipynb #ebd59511
 _TEMPLATES = [
     ("What colour is the {shape}?", "colour", "shape", ""),
     ("What shape is the {colour} object?", "shape", "colour", ""),
@@ -67,7 +67,7 @@ _VALUES = {"colour": list(COLOURS), "shape": list(SHAPES), "place": list(PLACES)
 
 
 def _questions(name: str, rng: Random) -> Iterator[Question]:
-    count = rng.randint(1, 3)
+    count = rng.choice([1, 1, 2])
     things = [Thing(*values) for values in zip(*(rng.sample(v, count) for v in _VALUES.values()), strict=True)]
     scene = pictured(name, draw(things, rng), (fact for thing in things for fact in thing))
     for number, (template, asked, subject, premise) in enumerate(_TEMPLATES):
