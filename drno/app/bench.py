@@ -23,8 +23,8 @@ from ..evaluation.policy import Policy
 from ..mine import mined, top
 from ..steer import MODES
 
-# %% ../../nbs/app/bench.ipynb #a6362e7f
-FIELD = {"layout": {"width": "auto"}, "style": {"description_width": "70px"}}
+# %% ../../nbs/app/bench.ipynb #91015752
+FIELD = {"layout": {"width": "auto"}, "style": {"description_width": "84px"}}
 OWN = "my own question"
 
 
@@ -71,7 +71,7 @@ class Question(w.VBox):
             _item(0, self.question.value, image, options, self.context.value) if self.question.value.strip() else None
         )
 
-# %% ../../nbs/app/bench.ipynb #b07de5a0
+# %% ../../nbs/app/bench.ipynb #1bf8e755
 class Setting(w.VBox):
     "The controls that make a policy."
 
@@ -87,6 +87,7 @@ class Setting(w.VBox):
         self.mode = w.Dropdown(options=list(MODES), value="both", description="Mode", **FIELD)
         self.gate = w.Dropdown(options=GATES, description="Gate", **FIELD)
         self.alpha = w.FloatSlider(5, min=-most, max=most, step=0.5, readout_format=".1f", **FIELD)
+        self.alpha.style.handle_color = "#0072B2"
         self.alpha.description = "α" if study.settings.raw_alpha else "α (%)"
         super().__init__([self.layer, self.direction, self.up, self.down, self.mode, self.gate])
 

@@ -30,7 +30,7 @@ def tally(table: pd.DataFrame) -> Markup:
     both = Markup('<div style="display:flex;flex-wrap:wrap;gap:32px;margin:8px 0">{}{}</div>')
     return block("tally", both.format(html_table(scores), html_table(kinds)))
 
-# %% ../../nbs/app/error_browser.ipynb #1f5bf210
+# %% ../../nbs/app/error_browser.ipynb #2af9c035
 BENCH, PAGE = "the bench's setting", 12
 
 
@@ -42,7 +42,7 @@ class ErrorBrowser(Panel):
     def __init__(self, study: Study, bench: Callable[[], Policy]) -> None:
         self.study, self.bench, self.items = study, bench, {item.id: item for item in study.corpus.part("validation")}
         self.moved = pd.DataFrame(columns=["id", "kind", "before", "after", "outcome"])
-        kinds = [("all kinds", None), *((kind, kind) for kind in sorted({item.kind for item in self.items.values()}))]
+        kinds = [("all kinds", ""), *((kind, kind) for kind in sorted({item.kind for item in self.items.values()}))]
         label = {"style": {"description_width": "45px"}, "layout": {"width": "240px"}}
         self.source = w.Dropdown(options=[BENCH, *METHODS], description="Policy", **label)
         self.run = w.Button(description="Run on validation", button_style="primary")
@@ -57,17 +57,20 @@ class ErrorBrowser(Panel):
         self.on(self.load, self.run, waiting=self.waiting)
         self.on(self.browse, self.outcome, self.kind, self.page)
 
-    def load(self) -> None:
+    def load(self) -> str:
         policy = self.bench() if self.source.value == BENCH else self.study.policy(self.source.value)
         table = self.study.evaluate({"before": Policy(self.study.lab.prompt), "after": policy}, "validation")
-        self.summary.value = block("note", f"{policy!r} on {len(self.items)} validation items") + tally(table)
+        self.summary.value = block("note", f"{policy!r}, in per cent of {len(self.items)} validation items") + tally(
+            table
+        )
         self.moved, self.page.value = changed(table, "before", "after"), 1
-        self.browse()
+        return self.browse()
 
-    def browse(self) -> None:
+    def browse(self) -> str:
         rows = self.moved[self.moved["outcome"].isin(self.outcome.value.split(" and "))]
-        rows = rows if self.kind.value is None else rows[rows["kind"] == self.kind.value]
+        rows = rows[rows["kind"] == self.kind.value] if self.kind.value else rows
         self.page.max = max(1, -(-len(rows) // PAGE))
         page = rows.iloc[PAGE * (self.page.value - 1) :].head(PAGE).set_index("id").drop(columns="kind")
         cards = gallery((self.items[name], dict(notes)) for name, notes in page.iterrows())
         self.cards.value = block("note", f"Items: {len(rows)}. Page {self.page.value} of {self.page.max}.") + cards
+        return "Before is the unsteered model. After changing the bench or the policy, run it again."

@@ -28,7 +28,7 @@ from .study import Study
 from .widgets import Panel, Plot, Table, block
 from ..evaluation.lab import Lab
 
-# %% ../../nbs/app/feature_view.ipynb #d309d713
+# %% ../../nbs/app/feature_view.ipynb #1396b1b1
 COLUMNS = {"role": "role", "delta": "Δ", "auroc": "AUROC", "held_out_auroc": "held out", "effect": "effect"}
 
 
@@ -43,7 +43,7 @@ def heading(lab: Lab, layer: int, feature: int) -> Markup:
 def lens(lab: Lab, layer: int, feature: int) -> Markup:
     order, chip = (
         promoted(lab, layer, feature).index,
-        Markup('<code style="background:#8883;padding:1px;white-space:pre">{}</code>'),
+        Markup('<code style="background:#8883;margin:2px;padding:1px;white-space:pre">{}</code>'),
     )
     lines = [
         Markup("<b>{}</b> ").format(name)

@@ -9,7 +9,7 @@ __all__ = ['STYLE', 'PLOT_CONFIG', 'cell', 'html_table']
 import pandas as pd
 from markupsafe import Markup
 
-# %% ../../nbs/app/look.ipynb #99f72d97
+# %% ../../nbs/app/look.ipynb #1e6587c9
 STYLE = Markup("""<style>
 .drno .main-svg { background: transparent !important }
 .drno .main-svg .bg { fill-opacity: 0 !important }
@@ -20,6 +20,7 @@ STYLE = Markup("""<style>
 .drno .main-svg .js-line[style*="stroke: rgb(0, 0, 0)"] { stroke: currentColor !important }
 .drno .modebar-group { background: transparent !important }
 .drno .modebar-btn path { fill: #888 !important }
+.drno .widget-html-content { line-height: 1.45 }
 .drno .wide { overflow: auto }
 .drno table { border-collapse: collapse; font-size: 13px; line-height: 1.4; font-variant-numeric: tabular-nums }
 .drno th, .drno td { padding: 4px 9px; text-align: right; vertical-align: top; border-bottom: 1px solid #8884 }

@@ -38,7 +38,7 @@ def turns() -> threading.RLock:
             take()
     return lock
 
-# %% ../../nbs/app/widgets.ipynb #7b719619
+# %% ../../nbs/app/widgets.ipynb #6ca41ed5
 class Panel(w.VBox):
     "A tab. Subclasses define `load`, which runs when the tab is first shown, and again if it failed."
 
@@ -49,7 +49,7 @@ class Panel(w.VBox):
         self.loaded, self.busy, self.error, self.lock = False, False, "", turns()
         super().__init__([self.status, self.progress, *parts])
 
-    def load(self) -> None:
+    def load(self) -> str:
         raise NotImplementedError
 
     def show(self) -> None:
@@ -85,9 +85,11 @@ def block(kind: str, text: str) -> Markup:
     "Text that is read neither as HTML nor as TeX."
     return Markup('<div class="{} tex2jax_ignore mathjax_ignore">{}</div>').format(kind, text)
 
-# %% ../../nbs/app/widgets.ipynb #2c8cc0e5
+# %% ../../nbs/app/widgets.ipynb #0f0f274c
 class Plot(w.Box):
     "A place for a figure. `clicked` is given the `customdata` of a clicked point."
+
+    children: Any
 
     def __init__(self, clicked: Callable[[Any], Any] | None = None, **layout: str) -> None:
         super().__init__(layout={"display": "block", "overflow": "hidden", **layout})
