@@ -27,8 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spread(folder):
-    priority = {"worker_niceness": 0}  # Ray's workers otherwise yield to everything else on a busy machine
-    start_local(num_cpus=2, num_gpus=0, object_store_memory=100 * 2**20, _system_config=priority)
+    start_local(num_cpus=2, num_gpus=0, object_store_memory=100 * 2**20)
     model = Model(folder, dtype="float32")
     model.workers = Workers(model, "local")
     yield model
