@@ -31,7 +31,7 @@ from .evaluation.policy import Policy
 from .mine import mined, saes, top
 from .steer import MODES, drno, drno_policy, feature_gate, intervention, steering_vector
 
-# %% ../nbs/07_robustness.ipynb #905ae1a3
+# %% ../nbs/07_robustness.ipynb #486ffe7d
 def scored(lab: Lab, policies: Mapping[Any, Policy], items: Sequence[Item]) -> pd.DataFrame:
     "The headline figures of each policy, under its key."
     table = summarise(evaluate(lab.model, {str(key): p for key, p in policies.items()}, items, lab.grader))
@@ -48,7 +48,7 @@ def ablations(lab: Lab) -> dict[str, Policy]:
     drawn = random.Random(lab.settings.seed).sample(range(len(rows)), 2 * s["k"])
     v = steering_vector(rows, drawn[: s["k"]], drawn[s["k"] :], s["mode"])
     write = intervention(lab, s["layer"], v, s["alpha"], chosen.interventions[0].gate)
-    modes = {f"mode {mode}": drno_policy(lab, **s | {"mode": mode}) for mode in MODES}
+    modes = {f"mode {mode}": drno_policy(lab, s["layer"], s["k"], s["alpha"], mode, s["gate"]) for mode in MODES}
     return {"no steering": Policy(lab.prompt), "random features": replace(chosen, interventions=(write,)), **modes}
 
 # %% ../nbs/07_robustness.ipynb #36fac9bd

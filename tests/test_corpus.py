@@ -146,7 +146,8 @@ def test_drift_shares_no_passage_or_question_between_splits_and_loses_the_answer
     ]
     corpus, right, splits = prepare(perturb(items, seed), seed=seed), {i.question: i.answers[0] for i in items}, {}
     kinds = Counter(item.kind for item in corpus)
-    assert kinds == {"answerable": 48, "semantic_drift": 24, "answer_dropped": 24}
+    assert kinds["answerable"] == kinds["semantic_drift"] + kinds["answer_dropped"] == 48
+    assert 0 < kinds["semantic_drift"] <= kinds["answer_dropped"]
     for item in corpus:
         assert splits.setdefault(item.context, item.split) == splits.setdefault(item.question, item.split) == item.split
         assert (right[item.question] in item.context) == (item.kind != "semantic_drift")

@@ -19,8 +19,8 @@ from ..core.settings import Settings
 if TYPE_CHECKING:
     from drno.app.study import Study
 
-# %% ../../nbs/app/chapters.ipynb #75cb95bc
-COMMON = {"data": str | None, "model": str, "seed": int, "validation": str | None, "test": str | None}
+# %% ../../nbs/app/chapters.ipynb #b0b9c7bd
+COMMON: dict[str, Any] = {"data": str | None, "model": str, "seed": int, "validation": str | None, "test": str | None}
 COMMON |= {"limit": int | None, "ray": str | None, "settings": dict}
 
 

@@ -75,7 +75,7 @@ def _common(a: Row, b: Row) -> int:
     differ = np.flatnonzero(a.ids[:n] != b.ids[:n])
     return int(differ[0]) if len(differ) else n
 
-# %% ../../nbs/core/packing.ipynb #f1ef4743
+# %% ../../nbs/core/packing.ipynb #0c08f0ea
 class Pack:
     "Rows laid out for one pass."
 
@@ -108,7 +108,7 @@ class Pack:
         embeds = embedding(torch.from_numpy(self.ids.clip(0)).to(embedding.weight.device)).detach()
         for i, row in enumerate(self.rows):
             if row.image is not None and (row.ids[-self.own[i] :] < 0).any():
-                embeds[self.tokens(i)[row.ids < 0]] = row.image.to(embeds)
+                embeds[self.tokens(i)[row.ids < 0]] = row.image.to(embeds)  # type: ignore[index]
         return embeds
 
     def _band(self, members: np.ndarray, like: Tensor) -> tuple[Tensor, ...]:

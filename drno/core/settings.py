@@ -21,7 +21,7 @@ Mode = Literal["up", "down", "both"]
 def setting(default: Any, meaning: str) -> Any:
     return field(default=default, metadata={"help": meaning})
 
-# %% ../../nbs/core/settings.ipynb #1f008d83
+# %% ../../nbs/core/settings.ipynb #766956d4
 @dataclass(frozen=True)
 class Settings:
     "How a study runs. Values are converted to their types and checked before any model loads."
@@ -64,7 +64,12 @@ class Settings:
     def __post_init__(self) -> None:
         for f in fields(self):
             object.__setattr__(self, f.name, coerce(f.name, getattr(self, f.name), f.type))
-        counts = {"limit": [self.limit], "max_new_tokens": [self.max_new_tokens], "steps": [self.steps], "k": self.ks}
+        counts: dict[str, Any] = {
+            "limit": [self.limit],
+            "max_new_tokens": [self.max_new_tokens],
+            "steps": [self.steps],
+            "k": self.ks,
+        }
         for name, values in counts.items():
             if any(value is not None and value < 1 for value in values):
                 raise DrnoError(f"{name} must be at least 1.")

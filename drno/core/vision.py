@@ -21,7 +21,7 @@ from .kernels import borrowed
 from .model import Model
 from .pictures import Picture
 
-# %% ../../nbs/core/vision.ipynb #97d8df6f
+# %% ../../nbs/core/vision.ipynb #a6e77c53
 def _encode(model: Model, picture: Picture) -> dict[str, Any]:
     settings = {"return_tensors": "pt", "add_special_tokens": False, **model.image_settings}
     inputs = model.processor(text=model.processor.image_token, images=[picture.open()], **settings)
@@ -38,6 +38,7 @@ def _encode(model: Model, picture: Picture) -> dict[str, Any]:
         raise DrnoError(
             f"{model.name} does not pass images to its decoder as ordinary tokens, so drno can use it on text only."
         )
+    positions: Any
     embeds, positions = handed["inputs_embeds"][0].cpu(), handed.get("position_ids")
     spatial = positions is not None and positions.ndim == 3
     return {"embeds": embeds, "positions": positions[-3:, 0].cpu() if spatial else torch.arange(len(embeds))[None]}

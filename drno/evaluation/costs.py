@@ -65,12 +65,12 @@ def megabytes(policy: Policy) -> float:
     tensors = [i.direction for i in policy.interventions] + [t for r in readouts for t in vars(r).values()]
     return sum(t.nbytes for t in tensors if isinstance(t, torch.Tensor)) / 1e6
 
-# %% ../../nbs/evaluation/costs.ipynb #9c2ef263
+# %% ../../nbs/evaluation/costs.ipynb #f97bb093
 def _first_tokens(model: Model, jobs: Sequence[Job]) -> torch.Tensor:
     made = [
         replace(row, pushes=job.pushes) for row, job in zip(rows(model, [job.query for job in jobs]), jobs, strict=True)
     ]
-    found = {}
+    found: dict[int, torch.Tensor] = {}
     with borrowed(model) as hf:
         for members, pack in packs(made, can_share(hf), model.batch_tokens):
             found |= zip(members, logits(hf, through(hf, pack)[pack.decision]).log_softmax(-1).cpu(), strict=True)

@@ -48,13 +48,13 @@ def save(policy: Policy, folder: Path) -> Path:
         (draft / "tensors.safetensors").write_bytes(safetensors.torch.save(tensors))
     return folder
 
-# %% ../../nbs/evaluation/policy_files.ipynb #a8aa3f64
+# %% ../../nbs/evaluation/policy_files.ipynb #a34e47b8
 def _readout(d: dict[str, Any]) -> Readout:
-    return Readout(**d | {"layers": tuple(d["layers"]), "units": tuple(d["units"])})
+    return Readout(tuple(d["layers"]), d["weight"], d["bias"], tuple(d["units"]), d["floor"], d["top_k"])
 
 
 def _gate(d: dict[str, Any]) -> Gate:
-    return Gate(**d | {"readout": _readout(d["readout"]), "threshold": float(d["threshold"])})
+    return Gate(_readout(d["readout"]), float(d["threshold"]), d["temperature"], d["floor"])
 
 
 def _rejection(d: dict[str, Any]) -> Rejection:

@@ -102,7 +102,7 @@ def semantic_entropy(
             labels[i] = [parse_choice(visible(text), choices(item, prompt)[0], prompt.parser) for text in texts[i]]
     return np.array([cluster_entropy(labels[i]) for i in range(len(items))])
 
-# %% ../../nbs/evaluation/scores.ipynb #bb9e36f3
+# %% ../../nbs/evaluation/scores.ipynb #d93ef963
 COLUMN_SIGNS = {"logprob": -1, "entropy": 1, "msp": -1, "margin": 1, "conviction": -1}
 SCORES = (*COLUMN_SIGNS, "p_true", "p_true_ratio", "verbalized", "semantic_entropy")
 
@@ -119,7 +119,7 @@ def doubt(
     "The named score for each row of one policy's table; NaN where there is none."
     if one_of("score", name, SCORES) in COLUMN_SIGNS:
         return COLUMN_SIGNS[name] * table[name].to_numpy(float)
-    at, values = np.flatnonzero(~table["abstained"].fillna(False).to_numpy(bool)), np.full(len(table), np.nan)
+    at, values = np.flatnonzero(~table["abstained"].fillna(False).to_numpy(bool)).tolist(), np.full(len(table), np.nan)
     asked, rows = [items[i] for i in at], table.iloc[at]
     if name == "semantic_entropy":
         values[at] = semantic_entropy(model, prompt, asked, [jobs[i] for i in at], list(rows["probabilities"]), nli)
