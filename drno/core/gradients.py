@@ -70,11 +70,14 @@ def _steered(
 def _batches(lessons: Sequence[Lesson]) -> list[Sequence[Lesson]]:
     return [lessons[i : i + BATCH] for i in range(0, len(lessons), BATCH)]
 
-# %% ../../nbs/core/gradients.ipynb #777dbda5
+# %% ../../nbs/core/gradients.ipynb #934ddb7f
 @memoised
-def mean_gradient(model: Model, lessons: Sequence[Lesson], layers: Sequence[int]) -> Float[Tensor, "layers d_model"]:
-    "How the mean margin grows per unit added at each of `layers`."
-    vectors = {layer: torch.zeros(model.width, requires_grad=True) for layer in layers}
+def mean_gradient(
+    model: Model, lessons: Sequence[Lesson], layers: Sequence[int], at: Tensor | None = None
+) -> Float[Tensor, "layers d_model"]:
+    "How the mean margin grows per unit added at each of `layers`, starting from no write or from `at`."
+    start = torch.zeros(model.width) if at is None else at
+    vectors = {layer: start.clone().requires_grad_() for layer in layers}
     with borrowed(model, grad=True):
         for batch in tqdm(_batches(lessons), "Gradients", leave=False, disable=None):
             for _, margins, _ in _steered(model, batch, vectors):
