@@ -85,6 +85,17 @@ def photograph(page, name):
             page.screenshot(path=Path(folder) / f"{name}-{scheme}.png", full_page=True)
 
 
+def drag(page, alpha):
+    "Drag the slider to the end at `alpha`. Gives the unsteered and the steered reply."
+    track = page.locator(".drno .noUi-base").bounding_box()
+    page.locator(".drno .noUi-handle").hover()
+    page.mouse.down()
+    page.mouse.move(track["x"] + (track["width"] + 20 if alpha > 0 else -20), track["y"], steps=4)
+    page.mouse.up()
+    expect(page.get_by_role("columnheader", name=f"Steered, α = {alpha:.1f}")).to_be_visible()
+    return [page.locator(name).inner_text() for name in (".reply-before", ".reply-after")]
+
+
 def test_a_user_clicks_a_feature_moves_alpha_and_sees_the_reply_change(page, jupyterlab, tmp_path):
     address, token = jupyterlab
     expect.set_options(timeout=30_000)
@@ -115,16 +126,12 @@ def test_a_user_clicks_a_feature_moves_alpha_and_sees_the_reply_change(page, jup
 
     page.get_by_role("button", name="Push up on the bench").click()
     expect(page.get_by_label("Push up", exact=True)).to_have_value(strongest)
-    before, after, handle = (page.locator(name) for name in (".reply-before", ".reply-after", ".drno .noUi-handle"))
-    unsteered, replies, track = before.inner_text(), set(), page.locator(".drno .noUi-base").bounding_box()
-    for end, alpha in [(track["x"] - 20, "-200.0"), (track["x"] + track["width"] + 20, "200.0")]:
-        handle.hover()
-        page.mouse.down()
-        page.mouse.move(end, track["y"], steps=4)
-        page.mouse.up()
-        expect(page.get_by_role("columnheader", name=f"Steered, α = {alpha}")).to_be_visible()
-        replies.add(after.inner_text())
-    assert len(replies) == 2 and before.inner_text() == unsteered
+    for index in range(8):  # a random model's feature does not move every question
+        page.get_by_label("Item", exact=True).select_option(index=index)
+        (before, left), (same, right) = drag(page, -200), drag(page, 200)
+        if left != right:
+            break
+    assert left != right and before == same
     page.get_by_role("button", name="Keep as a policy").click()
     expect(page.get_by_text("Kept as")).to_contain_text("alpha 200")
     photograph(page, "bench")
