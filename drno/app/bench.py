@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIELD', 'OWN', 'Question', 'Setting', 'Bench']
 
-# %% ../../nbs/app/bench.ipynb #02ae54a5
+# %% ../../nbs/app/bench.ipynb #9cd99d88
 import ipywidgets as w
 from markupsafe import Markup
 
@@ -17,13 +17,13 @@ from ..core.errors import DrnoError
 from ..core.items import Item
 from ..core.parameters import coerce
 from ..core.prompts import by_letter
-from ..evaluation.asking import _item
+from ..evaluation.asking import question_item
 from ..evaluation.lab import alternating
 from ..evaluation.policy import Policy
 from ..mine import mined, top
 from ..steer import MODES
 
-# %% ../../nbs/app/bench.ipynb #91015752
+# %% ../../nbs/app/bench.ipynb #897c8630
 FIELD = {"layout": {"width": "auto"}, "style": {"description_width": "84px"}}
 OWN = "my own question"
 
@@ -68,7 +68,9 @@ class Question(w.VBox):
         image = bytes(self.upload.value[0]["content"]) if self.upload.value else None
         options = [line for line in self.options.value.splitlines() if line.strip()]
         return (
-            _item(0, self.question.value, image, options, self.context.value) if self.question.value.strip() else None
+            question_item(0, self.question.value, image, options, self.context.value)
+            if self.question.value.strip()
+            else None
         )
 
 # %% ../../nbs/app/bench.ipynb #1bf8e755

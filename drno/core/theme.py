@@ -11,7 +11,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-# %% ../../nbs/core/theme.ipynb #c04cab86
+# %% ../../nbs/core/theme.ipynb #07c41100
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#999999"]
 ANSWERABLE, UNANSWERABLE, GREY = COLOURS[0], COLOURS[1], COLOURS[-1]
 
@@ -25,6 +25,7 @@ TEMPLATE = go.layout.Template(
         "plot_bgcolor": "white",
         "margin": {"l": 60, "r": 30, "t": 60, "b": 50},
         "title": {"x": 0.02},
+        "modebar": {"remove": ["sendChartToCloud"]},  # figures may show private data
         "xaxis": _AXIS,
         "yaxis": _AXIS,
     }
