@@ -5,7 +5,8 @@ export PATH := $(BIN):$(PATH)
 .PHONY: demo test lab bench setup lint export
 
 demo: setup
-	$(BIN)/drno run $(ARGS)
+	@echo "The demo searches one layer and one k, to be quick. Plain 'drno run' searches the full grid."
+	$(BIN)/drno run --layers 12 --ks 3 $(ARGS)
 
 lab: setup
 	$(BIN)/jupyter lab nbs/index.ipynb

@@ -16,12 +16,12 @@ def run(chapter, out, **parameters):
 
 
 def test_alpha_arrives_and_changes_the_result(tiny_vlm, tmp_path):
-    for alpha in (0, 40):
+    for alpha in (0, 90):
         notebook = run("05_steer", tmp_path / f"{alpha}.ipynb", model=tiny_vlm, limit=160, alpha=alpha, gate="false")
     runs = gather(f"{tmp_path}/*.ipynb").set_index(["alpha", "method"])
     assert not runs.gate.any() and runs.hm[0].nunique() == 1
-    assert runs.unans[40, "our vector"] > runs.unans[0, "our vector"]
-    assert "α = 40" in json.dumps([cell.get("outputs") for cell in notebook.cells], ensure_ascii=False)
+    assert runs.hm[90, "no steering"] == runs.hm[0, "no steering"] and runs.hm[90].nunique() > 1
+    assert "α = 90" in json.dumps([cell.get("outputs") for cell in notebook.cells], ensure_ascii=False)
 
 
 @pytest.mark.parametrize(

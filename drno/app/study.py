@@ -58,7 +58,7 @@ def _constraint(settings: Settings, corpus: Corpus) -> Constraint | None:
         (Constraint(kind, x, settings.confidence, largest) for kind, x in limits.items() if x is not None), None
     )
 
-# %% ../../nbs/app/study.ipynb #5935b5f9
+# %% ../../nbs/app/study.ipynb #2c3f60c7
 class Study:
     "A model, a corpus split into mining, validation and test, and the settings of `drno.core.settings`."
 
@@ -156,7 +156,7 @@ class Study:
             raise DrnoError("No method could run. " + " ".join(dict.fromkeys(skipped.values())))
         ranking = sorted(scores, key=lambda name: -round(scores[name] if scores[name] >= 0 else -1, 9))
         if self.constraint:
-            leading = {name: policies[name] for name in ranking[:4]}
+            leading = {name: policies[name] for name in ranking[:4]} | {"none": self.adopt(Policy(self.lab.prompt))}
             policies["guaranteed"] = guaranteed(self.lab, leading, self.constraint, self.corpus.part("calibration"))
             scores["guaranteed"], ranking = primary(self.lab.table(policies["guaranteed"])), ["guaranteed", *ranking]
         return Results(self, policies, scores, ranking, skipped, self.evaluate(policies), [warning] if warning else [])

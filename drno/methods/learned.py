@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['course', 'learned_vector', 'learned_policy', 'recentred', 'learned']
 
-# %% ../../nbs/methods/learned.ipynb #f3ef69a0
+# %% ../../nbs/methods/learned.ipynb #82d253d8
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..evaluation.lab import Lab, finding
 from ..evaluation.metrics import Scorer, floats
 from ..evaluation.policy import Intervention, Policy
 from ..evaluation.tuner import tune
+from .causal import gradient_policy
 from .lessons import lessons, margin_gradient
 from .probes import probe_gate
 
@@ -60,10 +61,12 @@ def recentred(lab: Lab, policy: Policy) -> Policy:
         lab, write.layer, write.direction - float(cut) * slope / slope.square().sum().clamp(min=1e-12)
     )
 
-# %% ../../nbs/methods/learned.ipynb #d5bdc43a
+# %% ../../nbs/methods/learned.ipynb #d0a86037
 def learned(lab: Lab) -> Policy:
     always = learned_policy(lab, layer := min(lab.layers), learned_vector(lab, layer))
     gated = (replace(always.interventions[0], gate=probe_gate(lab, floor=0.0)),)
     candidates = [always, replace(always, interventions=gated, settings={**always.settings, "gate": True})]
     letters = all(by_letter(item, lab.prompt) for item in lab.validation)
-    return tune(lab, [recentred(lab, always), *candidates] if letters else candidates)
+    unfitted = gradient_policy(lab, layer, alpha=5.0)
+    unfitted = replace(unfitted, method="learned", settings={**unfitted.settings, "fitted": False})
+    return tune(lab, [recentred(lab, always) if letters else unfitted, *candidates])

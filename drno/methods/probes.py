@@ -75,7 +75,7 @@ def detector(lab: Lab) -> tuple[Readout, pd.DataFrame]:
         ["layers", "C", "loss", "accuracy"]
     ]
 
-# %% ../../nbs/methods/probes.ipynb #011b1869
+# %% ../../nbs/methods/probes.ipynb #690f55af
 @finding
 def probe(lab: Lab) -> Policy:
     readout, _ = detector(lab)
@@ -84,6 +84,5 @@ def probe(lab: Lab) -> Policy:
 
 
 def probe_gate(lab: Lab, floor: float = -1.0) -> Gate:
-    "A switch that opens where `probe` would reject, or else at even odds if that rule never or always fires."
-    threshold = probe(lab).settings["threshold"]
-    return Gate(detector(lab)[0], threshold if np.isfinite(threshold) else 0.0, floor=floor)
+    "A switch that opens where the question is more likely unanswerable than not."
+    return Gate(detector(lab)[0], threshold=0.0, floor=floor)
