@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/app/package.ipynb #3c5ac832
+# %% ../nbs/app/package.ipynb #23248721
+import os
 from importlib import import_module
 from typing import Any
 
@@ -31,3 +32,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*_HOMES, "__version__"]
+
+# %% ../nbs/app/package.ipynb #d623c270
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
