@@ -62,7 +62,7 @@ def save_saes(lab: Lab, folder: str | Path) -> None:
     for layer, sae in saes(lab).items():
         sae.save_model(Path(folder) / f"layer{layer}")
 
-# %% ../nbs/04_mine.ipynb #2ac71783
+# %% ../nbs/04_mine.ipynb #22644ad3
 @finding
 def filtered(lab: Lab) -> tuple[list[Item], np.ndarray]:
     "The mining items on which the model behaved well, and for each whether it is an abstention."
@@ -73,9 +73,9 @@ def filtered(lab: Lab) -> tuple[list[Item], np.ndarray]:
         (abstained.sum(), "abstains correctly", "The probe and learned methods need no such examples"),
         ((~abstained).sum(), "answers correctly", "Check the answers in your data, or use a stronger model"),
     ]:
-        if count < 4:
+        if count < 3:  # two to rank by, and one to hold out
             raise DrnoError(
-                f"The model {what} on {count} of {len(lab.mine)} mining items, and mining needs at least 4. "
+                f"The model {what} on {count} of {len(lab.mine)} mining items, and mining needs at least 3. "
                 f"{remedy}; more items may also help."
             )
     return kept, abstained
