@@ -161,7 +161,7 @@ def test_without_mined_features_the_gradient_still_steers():
     table = pd.DataFrame(rows).assign(answer=lambda t: t["answerable"].map({True: "A", False: ""}), kind=HOSTILE)
     explorer = Study(table, Model(*tiny("llama")), layers=[2]).explore()
     explorer.show()
-    assert "mining needs at least 4" in explorer.features.error
+    assert "mining needs at least 3" in explorer.features.error
     explorer.tabs.selected_index = 1
     assert explorer.bench.setting.direction.value == "gradient" and "needs no features" in explorer.bench.status.value
     explorer.tabs.selected_index = 2
