@@ -27,7 +27,7 @@ from .core.statistics import separation
 from .core.theme import ANSWERABLE, GREY, UNANSWERABLE, figure
 from .evaluation.lab import Lab, by_group, finding
 
-# %% ../nbs/04_mine.ipynb #bad4cc3b
+# %% ../nbs/04_mine.ipynb #c1c6dc4b
 def spread(items: Sequence[Item], n: int) -> list[Item]:
     "`n` items from as many groups as possible, each group's together."
     seen, ordered = Counter[str](), by_group(items, 0)
@@ -38,8 +38,8 @@ def spread(items: Sequence[Item], n: int) -> list[Item]:
 @finding
 def saes(lab: Lab) -> dict[int, Any]:
     "An SAE for each of the lab's layers."
-    answers(lab)
     if lab.settings.sae is None:
+        answers(lab)
         everywhere, decided = spread(lab.mine, max(256, len(lab.mine) // 4)), by_group(lab.mine, 0)
         return trained_saes(lab.model, lab.queries(everywhere), lab.queries(decided), lab.layers, lab.settings.seed)
     tokens = token_residuals(lab.model, lab.queries(spread(lab.mine, 16)), range(lab.model.depth), most=512)

@@ -90,7 +90,7 @@ def test_saved_saes_give_the_same_features_and_are_refused_elsewhere(study, tmp_
     save_saes(study.lab, tmp_path)
     pd.testing.assert_frame_equal(mined(study.but(sae=tmp_path).lab, 3), mined(study.lab, 3))
     with pytest.raises(DrnoError, match=r"trained on blocks\.2"):
-        saes(study.but(sae=tmp_path / "layer2", layers=[3]).lab)
+        study.but(sae=tmp_path / "layer2", layers=[3]).compare(["none", "drno"])
     with pytest.raises(DrnoError, match="other weights"):
         saes(Study(model=Model(*tiny(seed=1)), sae=tmp_path, **SMALL).lab)
 

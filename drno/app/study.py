@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Method', 'METHODS', 'log', 'Study']
 
-# %% ../../nbs/app/study.ipynb #f5241a44
+# %% ../../nbs/app/study.ipynb #9b8a7763
 import copy
 import errno
 import logging
@@ -39,6 +39,7 @@ from ..methods.dials import check_enough, guaranteed
 from ..methods.guarantee import Constraint
 from ..methods.learned import learned
 from ..methods.probes import probe
+from ..mine import saes
 
 # %% ../../nbs/app/study.ipynb #d64cb693
 Method = Callable[[Lab], Policy]
@@ -58,7 +59,7 @@ def _constraint(settings: Settings, corpus: Corpus) -> Constraint | None:
         (Constraint(kind, x, settings.confidence, largest) for kind, x in limits.items() if x is not None), None
     )
 
-# %% ../../nbs/app/study.ipynb #2c3f60c7
+# %% ../../nbs/app/study.ipynb #1e93b21a
 class Study:
     "A model, a corpus split into mining, validation and test, and the settings of `drno.core.settings`."
 
@@ -134,6 +135,8 @@ class Study:
     def compare(self, methods: str | Sequence[str | Method] | None = None) -> Results:
         "Tune each method on validation, select the best there, and only then score them all on test."
         wanted, policies, scores, skipped = _methods(methods), {}, {}, {}
+        if self.settings.sae is not None:
+            saes(self.lab)  # an SAE that does not fit is the user's mistake, not a method that cannot run
         self.lab.table(Policy(self.lab.prompt))  # faults of the model or data stop the run here, once
         if warning := chance_warning(self.lab):
             log.warning(warning)

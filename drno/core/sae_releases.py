@@ -91,7 +91,7 @@ def _from_hub(name: str, layer: int, h: Tensor) -> Any:
     listed = [] if sae_id else [i for i in usual if i in get_pretrained_saes_directory()[release].saes_map]
     return SAE.from_pretrained(release, sae_id or (listed or [f"blocks.{layer + 1}.hook_resid_pre"])[0])
 
-# %% ../../nbs/core/sae_releases.ipynb #7c4f7772
+# %% ../../nbs/core/sae_releases.ipynb #e7f1ce47
 def load_sae(source: Any, layer: int, h: Tensor) -> Any:
     "The SAE for `layer` from an SAE, a dict of them, a folder, `release` or `release:id`. `h` is real residuals."
     if isinstance(source, Mapping):
@@ -106,5 +106,5 @@ def load_sae(source: Any, layer: int, h: Tensor) -> Any:
         return _from_folder(folder, layer, h) if folder.is_dir() else _from_hub(name, layer, h)
     except DrnoError:
         raise
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, AttributeError, RuntimeError, pickle.UnpicklingError) as error:
         raise DrnoError(f"Cannot load the SAE {name!r} for layer {layer}: {error}") from error
