@@ -49,6 +49,19 @@ def test_p_true(model):
         close(-row.doubt, one_by_one(model, asked)[1][0].softmax(0)[list(true)].sum().log())
 
 
+def test_verbalized_confidence_reads_the_number_after_its_lead(model, monkeypatch):
+    asked = []
+
+    def run(_, jobs, __):
+        asked.extend(job.query.text for job in jobs)
+        return [{"text": text} for text in (" 90", " 20%", " sure")]
+
+    monkeypatch.setattr("drno.evaluation.scores.run", run)
+    rows = table(model, Policy(bias=-50, rejection=Rejection("verbalized", -50)), ITEMS[:3])
+    assert rows.abstained.tolist() == [False, True, False] and rows.doubt[:2].tolist() == [-90, -20]
+    assert all(text.endswith("Confidence:") and "only the letter" not in text for text in asked)
+
+
 def test_rejection_abstains_above_the_threshold_only(model):
     plain = table(model, Policy(bias=-50))
     rows = table(model, Policy(bias=-50, rejection=Rejection("msp", -plain.msp.median())))

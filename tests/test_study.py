@@ -31,7 +31,8 @@ def results(study):
 
 def test_every_method_gets_a_row_and_the_best_on_validation_is_selected(results):
     table = results.table
-    assert list(table.method) == list(METHODS) and len(table) == 15
+    assert set(results.skipped) <= {"verbalized"}  # a random model may never say a number
+    assert list(table.method) == [name for name in METHODS if name not in results.skipped] and len(METHODS) == 15
     assert table.validation[table.selected].tolist() == [table.validation.max()]
     assert ((table.ci_low <= table.hm) & (table.hm <= table.ci_high)).all()
 
