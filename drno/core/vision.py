@@ -43,7 +43,7 @@ def _encode(model: Model, picture: Picture) -> dict[str, Any]:
     spatial = positions is not None and positions.ndim == 3
     return {"embeds": embeds, "positions": positions[-3:, 0].cpu() if spatial else torch.arange(len(embeds))[None]}
 
-# %% ../../nbs/core/vision.ipynb #7a3ba749
+# %% ../../nbs/core/vision.ipynb #209d9150
 IMAGE_BYTES = 20e9
 
 
@@ -54,7 +54,7 @@ def _used(home: Path) -> list[int]:
 
 def image_span(model: Model, picture: Picture) -> dict[str, Any]:
     "What stands for the image in a prompt: `embeds` (tokens, d_model) and `positions` (1 or 3, tokens)."
-    key = digest(code(_encode), model, picture)
+    key = digest(code(_encode), code(Picture), model, picture)
     if (span := store.get("images", key)) is None:
         span, used = _encode(model, picture), _used(store.home())
         if used[0] < IMAGE_BYTES:
