@@ -77,11 +77,10 @@ def methods(results: Results) -> Blocks:
 
 # %% ../../nbs/app/report.ipynb #38daf7f1
 def trade_off(results: Results) -> Blocks:
-    yield (points := trade_off_plot(results.items, results.curves))
+    yield trade_off_plot(results.items, results.curves)
     yield "Up and to the right is better. A thin line shows what a method's other thresholds would have given on test."
     if results.curves:
-        lines = {trace.name: trace.line for trace in points.data if trace.mode == "lines"}  # one look per method
-        yield risk_coverage(results.curves).for_each_trace(lambda trace: trace.update(line=lines[trace.name]))
+        yield risk_coverage(results.curves, list(results.policies))
 
 
 def kinds(results: Results) -> Blocks:

@@ -20,7 +20,7 @@ from ..core.errors import DrnoError
 from ..core.folders import replacing
 from ..core.items import Item
 from ..evaluation.bootstrap import bootstrap
-from ..evaluation.costs import divergence, latency, megabytes, unrelated
+from ..evaluation.costs import added_ms, divergence, megabytes, unrelated
 from ..evaluation.evaluator import evaluate
 from ..evaluation.lab import alternating, by_group
 from ..evaluation.metrics import by_column, is_paired, summarise, trade_off
@@ -77,11 +77,10 @@ class Results:
         lab = self.study.lab
         table = summarise(self.items).merge(intervals(self.items, lab.settings.resample))
         timed, policies = alternating(lab.validation, 0)[:4], [self.policies[name] for name in table["method"]]
-        plain = latency(lab.model, Policy(lab.prompt), timed)
         table = table.assign(
             selected=table["method"] == self.ranking[0],
             validation=table["method"].map(self.validation),
-            added_ms=[latency(lab.model, policy, timed) - plain for policy in policies],
+            added_ms=[added_ms(lab.model, policy, Policy(lab.prompt), timed) for policy in policies],
             megabytes=[megabytes(policy) for policy in policies],
             settings=[policy.describe() for policy in policies],
         )

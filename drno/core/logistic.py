@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['fit_logistic', 'assign_folds', 'cross_validate', 'fold_scores']
 
-# %% ../../nbs/core/logistic.ipynb #f32617a7
+# %% ../../nbs/core/logistic.ipynb #ab7de692
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 from scipy.special import expit
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from .errors import DrnoError
@@ -39,10 +41,18 @@ def fit_logistic(x: ArrayLike, y: ArrayLike, C: float = 1.0, balanced: bool = Fa
     weight = probe.coef_[0] / scaler.scale_
     return weight, float(probe.intercept_[0] - weight @ scaler.mean_)
 
-# %% ../../nbs/core/logistic.ipynb #0ccdad0f
+# %% ../../nbs/core/logistic.ipynb #f0631be0
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     "Row-wise dot products, as a column."
     return np.einsum("ij,ij->i", a, b)[:, None]
+
+
+def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    "`a @ b`, for a large `b`."
+    if not torch.backends.mkldnn.is_available():
+        return a @ b
+    rows, weight = torch.from_numpy(np.ascontiguousarray(a, np.float32)), torch.from_numpy(b).T
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "").numpy()
 
 
 class _Folds:
@@ -57,27 +67,27 @@ class _Folds:
             raise DrnoError("Some activations are NaN or infinite. Run the model in bfloat16 or float32.")
         self.x /= np.where(spread > 0, spread, 1)
         weights = (train / train.sum(1, keepdims=True)).astype(np.float32)
-        self.mean, square = weights @ self.x, weights @ np.square(self.x)
+        self.mean, square = _times(weights, self.x), _times(weights, np.square(self.x))
         variance = square - self.mean**2
         self.scale = np.where(variance > 1e-4 * square, variance, np.inf) ** -0.5  # a constant column gets no weight
 
     def logits(self, parameters: np.ndarray) -> np.ndarray:
         weight = parameters[:, :-1] * self.scale
-        return np.ascontiguousarray((self.x @ weight.T).T) - _dot(weight, self.mean) + parameters[:, -1:]
+        return _times(weight, self.x.T) - _dot(weight, self.mean) + parameters[:, -1:]
 
     def gradient(self, errors: np.ndarray) -> np.ndarray:
         total = errors.sum(1, keepdims=True)
-        return np.hstack([(errors @ self.x - total * self.mean) * self.scale, total])
+        return np.hstack([(_times(errors, self.x) - total * self.mean) * self.scale, total])
 
-# %% ../../nbs/core/logistic.ipynb #6b5a785f
+# %% ../../nbs/core/logistic.ipynb #f362e714
 class _Curvature:
     "An approximate inverse Hessian for each fold."
 
     def __init__(self, x: np.ndarray) -> None:
         rank = min(*x.shape, int(2 * min(x.shape) ** 0.5))
-        sketch = np.random.default_rng(0).standard_normal((rank, len(x)), dtype=np.float32) @ x
-        self.basis = block_diag(np.linalg.qr(((x @ sketch.T).T @ x).T)[0], np.float32(1))
-        self.along = np.hstack([x @ self.basis[:-1, :-1], np.ones((len(x), 1), np.float32)])
+        sketch = _times(np.random.default_rng(0).standard_normal((rank, len(x)), dtype=np.float32), x)
+        self.basis = block_diag(np.linalg.qr(_times(_times(sketch, x.T), x).T)[0], np.float32(1))
+        self.along = np.hstack([_times(self.basis[:-1, :-1].T, x.T).T, np.ones((len(x), 1), np.float32)])
         self.rest = (_dot(x, x) + 1 - _dot(self.along, self.along)).clip(0) / x.shape[1]
 
     def update(self, weights: np.ndarray) -> None:
@@ -158,7 +168,7 @@ def assign_folds(y: np.ndarray, groups: ArrayLike | None = None, folds: int = 5,
         fold[held_out] = index
     return fold
 
-# %% ../../nbs/core/logistic.ipynb #f6d04542
+# %% ../../nbs/core/logistic.ipynb #d04de5ce
 def cross_validate(
     x: np.ndarray | Sequence[np.ndarray],
     y: ArrayLike,
@@ -178,7 +188,8 @@ def cross_validate(
     for layer in map(np.asarray, tqdm(x, "Probes", unit="layer", delay=2, leave=False)):
         if layer.ndim != 2 or len(layer) != len(y):
             raise DrnoError(f"A layer has shape {layer.shape}. Give activations as (layers, {len(y)} items, d).")
-        values.append(_solve(layer, y.astype(np.float32), cost.astype(np.float32))[fold, np.arange(len(y))])
+        with threadpool_limits(1, "blas"):  # its idle threads would spin against PyTorch's
+            values.append(_solve(layer, y.astype(np.float32), cost.astype(np.float32))[fold, np.arange(len(y))])
     return np.array(values), fold
 
 # %% ../../nbs/core/logistic.ipynb #242a1aa7

@@ -6,7 +6,7 @@
 __all__ = ['frontier', 'trade_off_plot', 'risk_coverage']
 
 # %% ../../nbs/evaluation/plots.ipynb #6b067913
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -52,15 +52,17 @@ def trade_off_plot(table: pd.DataFrame, curves: Mapping[str, pd.DataFrame] | Non
     )
 
 
-def risk_coverage(curves: Mapping[str, pd.DataFrame]) -> go.Figure:
+def risk_coverage(curves: Mapping[str, pd.DataFrame], methods: Sequence[str] = ()) -> go.Figure:
+    "Given all the `methods` of a comparison, each curve looks as it does in their `trade_off_plot`."
+    order = [*methods, *curves]
     traces = [
         go.Scatter(
             x=c["coverage"].astype("float32"),
             y=c["risk"].astype("float32"),
             mode="lines",
             name=label(name),
-            line=_style(i)[1],
+            line=_style(order.index(name))[1],
         )
-        for i, (name, c) in enumerate(curves.items())
+        for name, c in curves.items()
     ]
     return figure("Risk against coverage", "Questions answered (%)", "Wrong among the answers given (%)", *traces)
