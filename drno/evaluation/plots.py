@@ -49,7 +49,7 @@ def trade_off_plot(table: pd.DataFrame, curves: Mapping[str, pd.DataFrame] | Non
         traces.append(go.Scatter(x=[row.ans], y=[row.unans], mode="markers", marker=marker, **shared))
     return figure(
         "Answering against abstaining", "Answerable accuracy (%)", "Unanswerable accuracy (%)", *traces, height=520
-    )
+    ).update_layout(legend_tracegroupgap=0)  # so that fifteen methods fit without scrolling
 
 
 def risk_coverage(curves: Mapping[str, pd.DataFrame], methods: Sequence[str] = ()) -> go.Figure:
