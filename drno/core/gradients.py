@@ -78,8 +78,9 @@ def mean_gradient(
     "How the mean margin grows per unit added at each of `layers`, starting from no write or from `at`."
     start = torch.zeros(model.width) if at is None else at
     vectors = {layer: start.clone().requires_grad_() for layer in layers}
+    openings = [replace(lesson, reply=lesson.reply[:1]) for lesson in lessons]  # a margin needs no later token
     with borrowed(model, grad=True):
-        for batch in tqdm(_batches(lessons), "Gradients", leave=False, disable=None):
+        for batch in tqdm(_batches(openings), "Gradients", leave=False, disable=None):
             for _, margins, _ in _steered(model, batch, vectors):
                 (margins.sum() / len(lessons)).backward(inputs=list(vectors.values()))
     return finite(torch.stack([v.grad for v in vectors.values() if v.grad is not None]))

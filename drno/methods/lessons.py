@@ -55,7 +55,7 @@ def lessons(lab: Lab, epoch: int) -> Sequence[Lesson]:
 
 @finding
 def _gradients(lab: Lab, layers: tuple[int, ...]) -> Float[Tensor, "layers d_model"]:
-    return mean_gradient(lab.model, [replace(x, reply=x.reply[:1]) for x in lessons(lab, 0)[:48]], layers)
+    return mean_gradient(lab.model, lessons(lab, 0)[:48], layers)
 
 
 def margin_gradient(lab: Lab, layer: int) -> Float[Tensor, " d_model"]:
