@@ -246,6 +246,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'drno.core.kernels._Packed.backward': ('core/kernels.html#_packed.backward', 'drno/core/kernels.py'),
                                    'drno.core.kernels._Packed.forward': ('core/kernels.html#_packed.forward', 'drno/core/kernels.py'),
                                    'drno.core.kernels._attention': ('core/kernels.html#_attention', 'drno/core/kernels.py'),
+                                   'drno.core.kernels._fused': ('core/kernels.html#_fused', 'drno/core/kernels.py'),
                                    'drno.core.kernels._linear': ('core/kernels.html#_linear', 'drno/core/kernels.py'),
                                    'drno.core.kernels._standard': ('core/kernels.html#_standard', 'drno/core/kernels.py'),
                                    'drno.core.kernels.attend': ('core/kernels.html#attend', 'drno/core/kernels.py'),

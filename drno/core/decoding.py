@@ -57,7 +57,7 @@ def decode(
         pack.real.long().to(device),
         torch.tensor([row.positions.max() for row in pack.rows], device=device),
     )
-    live, sums = torch.arange(n, device=device), torch.zeros(n, 3, device=device)
+    live, sums = torch.arange(n, device=device), np.zeros((n, 3))
     replies: list[list[int]] = [[] for _ in range(n)]
     done, by_line = [False] * n, not model.processor.chat_template
     for step in range(limit):
@@ -71,7 +71,7 @@ def decode(
                 [t if f is None else f for t, f in zip(token.tolist(), forced, strict=True)], device=device
             )
         scores = torch.stack([logp.gather(1, token[:, None])[:, 0], -torch.einsum("nv,nv->n", p, logp), top], 1)
-        for i, t, score in zip(live.tolist(), token.tolist(), scores, strict=True):
+        for i, t, score in zip(live.tolist(), token.tolist(), scores.tolist(), strict=True):
             if not done[i] and (t not in ends or step == 0):
                 replies[i].append(t)
                 sums[i] += score

@@ -26,12 +26,29 @@ from .model import Model
 Heads = Float[Tensor, "batch heads tokens d_head"]
 
 
+def _fused(q: Heads, k: Heads, v: Heads, mask: Tensor | None, scale: float | None) -> Heads:
+    batch, heads, length, width = q.shape
+    if length > 1024:
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    group = heads // k.shape[1]
+    if mask is not None:
+        mask = mask.expand(-1, max(group, mask.shape[1]), length, -1).unflatten(1, (-1, group)).flatten(2, 3)
+    heard = F.scaled_dot_product_attention(q.reshape(batch, -1, group * length, width), k, v, mask, scale=scale)
+    return heard.reshape(batch, heads, length, -1)
+
+# %% ../../nbs/core/kernels.ipynb #48073a10
 def attend(q: Heads, k: Heads, v: Heads, mask: Tensor | None, scale: float | None) -> Heads:
     "Scaled dot-product attention with an additive mask."
-    batch, heads, length, width = q.shape
-    if q.device.type != "cpu" or batch * heads * length * k.shape[2] > 2**25:
-        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    (batch, heads, length, width), keys = q.shape, k.shape[2]
+    if q.device.type != "cpu" or length * keys > 2**22:
+        return _fused(q, k, v, mask, scale)
+    axis = 0 if batch > 1 else 1
+    if batch * heads * length * keys > 2**21 and (n := k.shape[axis]) > 1:
+
+        def halves(x: Tensor | None) -> Any:
+            return (x, x) if x is None or x.shape[axis] == 1 else x.tensor_split([n // 2 * x.shape[axis] // n], axis)
+
+        return torch.cat(list(map(attend, halves(q), halves(k), halves(v), halves(mask), [scale] * 2)), axis)
     stacked = (q * (scale or width**-0.5)).reshape(batch, k.shape[1], -1, width)
     scores = (stacked @ k.transpose(2, 3)).view(batch, heads, length, -1)
     weights = (scores if mask is None else scores.add_(mask)).softmax(-1)

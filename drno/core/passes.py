@@ -41,13 +41,13 @@ class Job:
 
 
 def _read(z: Float[Tensor, "n vocabulary"], jobs: Sequence[Job]) -> list[dict[str, Any]]:
-    others, watched = finite(z).clone(), [list(job.query.watch) for job in jobs]
-    for row, tokens in zip(others, watched, strict=True):
-        row[tokens] = -torch.inf
+    pairs = [(i, token) for i, job in enumerate(jobs) for token in job.query.watch]
+    places = torch.tensor(pairs, dtype=torch.long, device=z.device).view(-1, 2).unbind(1)
+    watched, others = iter(z[places].tolist()), finite(z).index_put(places, z.new_tensor(-torch.inf))
     columns = (z.logsumexp(-1).tolist(), z.argmax(-1).tolist(), others.amax(-1).tolist())
     return [
-        {"watched": row[tokens].tolist(), "normaliser": normaliser, "top": top, "rival": rival}
-        for row, tokens, normaliser, top, rival in zip(z, watched, *columns, strict=True)
+        {"watched": [next(watched) for _ in job.query.watch], "normaliser": normaliser, "top": top, "rival": rival}
+        for job, normaliser, top, rival in zip(jobs, *columns, strict=True)
     ]
 
 # %% ../../nbs/core/passes.ipynb #9fb397e6
