@@ -1,10 +1,11 @@
-"""python -m bench [ROW ...] [--size small|large|both] [--data FOLDER]"""
+"""python -m bench [ROW ...] [--size small|large|both] [--data FOLDER] [--device cuda] [--random MODEL]"""
 
 import argparse
 import math
 import os
 import platform
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -21,7 +22,8 @@ from .contests import gap, line, play
 from .data import FILES, Data
 from .halving import halving
 from .rows import ROWS, Builder, Row, Setup
-from .sides import ROOT, Side
+from .sides import ROOT, Name, Side
+from .sized import DEPTHS, sized
 
 RIVALS = ROOT / ".venv-bench" / "bin" / "python"
 REPORTS = {f"{stage}-{name}": (stage, name) for stage in ("text", "photos") for name in ("hook", "profile")}
@@ -29,17 +31,21 @@ NAMES = [*ROWS, *REPORTS, "halving"]
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m bench", description="Time drno against its rivals, on the CPU.")
+    parser = argparse.ArgumentParser("python -m bench", description="Time drno against its rivals.")
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(NAMES)}")
     add("--size", choices=["small", "large", "both"], default="small")
     add("--data", type=Path, default=os.environ.get("DRNO_DATA"), help=f"holds any of {', '.join(FILES.values())}")
     add("--repeats", type=int, default=1, help="alternate the sides this many times, and take medians")
     add("--threads", type=int, default=torch.get_num_threads())
-    add("--dtype", choices=["float32", "bfloat16"], default=str(best_dtype("cpu")).removeprefix("torch."))
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the device's fastest")
     add("--text-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     add("--image-model", default=DEFAULT_MODEL)
+    add("--random", choices=list(DEPTHS), help="in place of both, a model of this shape with random weights")
+    add("--keep", type=Path, help="a folder in which to keep such models for later runs")
     args = parser.parse_args()
+    args.dtype = args.dtype or str(best_dtype(args.device)).removeprefix("torch.")
     if unknown := set(args.rows) - set(NAMES):
         parser.error(f"no row is called {', '.join(unknown)}; choose from {', '.join(NAMES)}")
     if args.data and not args.data.is_dir():
@@ -75,26 +81,31 @@ class Bench:
             print(f"{name} failed.\n{traceback.format_exc()}", file=sys.stderr, flush=True)
 
     @contextmanager
-    def sides(self) -> Iterator[Callable[[str], Side]]:
-        "A process for drno, and one for each rival, so that each has its own peak memory."
+    def sides(self, together: bool = False) -> Iterator[Callable[[str], Side]]:
+        "A process for drno, and one for each rival, so that each has its own peak memory. On a GPU, rivals share one."
         with ExitStack() as stack:
 
             def start(name: str) -> Side:
                 python = sys.executable if name == "drno" else RIVALS
                 return stack.enter_context(closing(Side(python, self.args.threads)))
 
-            yield cache(start)
+            started = cache(start)
+            yield lambda name: started("rivals" if name != "drno" and (together or self.args.device != "cpu") else name)
 
-    def setup(self, stage: str, dtype: str) -> Setup:
-        return Setup(self.data, (self.args.text_model if stage == "text" else self.args.image_model, dtype))
+    def setup(self, stage: str, checking: bool = False) -> Setup:
+        args = self.args
+        model = args.text_model if stage == "text" else args.image_model
+        if args.random and stage != "arrays":  # several whole copies in float32 would not fit
+            model = sized(args.random, args.keep, args.device, 8 if checking else None)
+        return Setup(self.data, Name(model, "float32" if checking else args.dtype, args.device))
 
     def check(self, stage: str, rows: Mapping[str, Row]) -> None:
-        with self.sides() as side:
+        with self.sides(together=True) as side:
             for name, row in rows.items():
                 if stage != "arrays" and (build := row.check or row.build) not in self.gaps:
                     with self.alone(name):
-                        contest = build(self.setup(stage, "float32"), 2)
-                        self.gaps[build] = gap(*play(contest, lambda who: side(who if who == "drno" else "rivals")))
+                        contest = build(self.setup(stage, checking=True), 2)
+                        self.gaps[build] = gap(*play(contest, side))
 
     def contest(self, name: str, row: Row, setup: Setup, size: int, side: Callable[[str], Side]) -> None:
         contest = row.build(setup, row.sizes[size])
@@ -108,28 +119,31 @@ class Bench:
         rows = {name: row for name, row in ROWS.items() if name in wanted and row.stage == stage}
         reports = {name: what for name, (where, what) in REPORTS.items() if name in wanted and where == stage}
         self.check(stage, rows)
-        setup = self.setup(stage, self.args.dtype)
         with self.sides() as side:
             for name, size in ((name, size) for name in [*rows, *reports] for size in self.sizes):
                 with self.alone(name):
                     if name in reports:
-                        call = setup.call(f"reports:{reports[name]}", data=self.data, large=bool(size))
+                        call = self.setup(stage).call(f"reports:{reports[name]}", data=self.data, large=bool(size))
                         self.show([{"row": name} | found for found in side("drno")(call).output])
                     else:
-                        self.contest(name, rows[name], setup, size, side)
+                        self.contest(name, rows[name], self.setup(stage), size, side)
 
     def run(self) -> None:
         args, wanted = self.args, self.args.rows or NAMES
-        print(f"{platform.platform()}, {args.threads} threads, {args.dtype}, torch {torch.__version__}")
+        machine = platform.platform() if args.device == "cpu" else torch.cuda.get_device_name()
+        print(f"{machine}, {args.threads} threads, {args.dtype}, torch {torch.__version__}")
         print(f"Data: {', '.join(self.data.name(kind) for kind in FILES)}. Times marked * are scaled from a part.")
         for stage in dict.fromkeys(row.stage for row in ROWS.values()):
             self.stage(stage, wanted)
         for size in self.sizes if "halving" in wanted else ():
             with self.alone("halving"):
-                self.show(halving((args.image_model, args.dtype), self.data, bool(size)))
+                self.show(halving(self.setup("photos").name, self.data, bool(size)))
         if self.failed:
             sys.exit(f"Failed: {', '.join(dict.fromkeys(self.failed))}")
 
 
 if __name__ == "__main__":
-    Bench(arguments()).run()
+    with tempfile.TemporaryDirectory() as scratch:
+        given = arguments()
+        given.keep = given.keep or Path(scratch)
+        Bench(given).run()

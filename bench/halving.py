@@ -13,11 +13,14 @@ from drno.evaluation.tuner import tune
 from drno.steer import grid
 
 from .data import Data
+from .sides import Name
 
 
-def halving(model: tuple[str, str], data: Data, large: bool, seeds: int = 20) -> list[dict[str, Any]]:
+def halving(model: Name, data: Data, large: bool, seeds: int = 20) -> list[dict[str, Any]]:
     "The HM of the full grid's choice among the mined settings, and of the halving's with each of several seeds."
-    study = Study(data.path("photos"), model[0], dtype=model[1], ks=(1, 3, 5) if large else (3,))
+    study = Study(
+        data.path("photos"), model.model, dtype=model.dtype, device_map=model.device, ks=(1, 3, 5) if large else (3,)
+    )
     candidates, most = grid(study.lab), None if large else 48
     validation, test = Corpus(by_group(study.lab.validation, 0)[:most]), by_group(study.test, 0)[: most and 2 * most]
 

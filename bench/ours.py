@@ -24,28 +24,28 @@ from drno.evaluation.policy import Policy
 from drno.evaluation.scores import p_true
 from drno.evaluation.tuner import tune
 
-from .sides import Done
+from .sides import Done, Name, clock
 
 
 @cache
-def loaded(name: str, dtype: str) -> Model:
+def loaded(name: Name) -> Model:
     "The model, after one pass to warm it up."
-    model = Model(name, dtype=dtype, device_map="cpu")
+    model = Model(name.model, dtype=name.dtype, device_map=name.device)
     image = Picture.of(Image.new("RGB", (64, 64))) if model.sees else None
     compute(model, [Job(Query(chat(model, "Ready?", image), image))])
     return model
 
 
 @cache
-def peak_rate(dtype: torch.dtype) -> float:
+def peak_rate(dtype: torch.dtype, device: str) -> float:
     "The machine's best FLOP/s over a few large matrix products."
-    rates = []
-    for rows, inner, columns in [(1024, 960, 2560), (1024, 2560, 960), (2048, 2048, 2048)]:
-        x, w = torch.randn(rows, inner).to(dtype), torch.randn(columns, inner).to(dtype)
+    rates, shapes = [], [(1024, 960, 2560), (1024, 2560, 960), (2048, 2048, 2048)]
+    for rows, inner, columns in shapes if device == "cpu" else [(8192, 8192, 8192)]:
+        x, w = (torch.randn(n, inner, dtype=dtype, device=device) for n in (rows, columns))
         for _ in range(5):
-            start = time.perf_counter()
+            start = clock()
             torch.nn.functional.linear(x, w)
-            rates.append(2 * rows * inner * columns / (time.perf_counter() - start))
+            rates.append(2 * rows * inner * columns / (clock() - start))
     return max(rates)
 
 
@@ -53,9 +53,9 @@ def case(function: Callable[..., Done]) -> Callable[..., Callable[[], Done]]:
     "Load the model untimed. Note the time spent in its linear layers, and their floor at the machine's peak rate."
 
     @wraps(function)
-    def prepare(model: tuple[str, str], **arguments: Any) -> Callable[[], Done]:
-        ready = loaded(*model)
-        rate, notes = peak_rate(ready.dtype), {"floor": 0.0, "linear": 0.0}
+    def prepare(model: Name, **arguments: Any) -> Callable[[], Done]:
+        ready = loaded(model)
+        rate, notes = peak_rate(ready.dtype, model.device), {"floor": 0.0, "linear": 0.0}
 
         def before(*_: Any) -> None:
             notes["linear"] -= time.perf_counter()
@@ -71,6 +71,8 @@ def case(function: Callable[..., Done]) -> Callable[..., Callable[[], Done]]:
                     stack.enter_context(linear.register_forward_hook(after))
                 done = function(ready, **arguments)
             done.notes |= notes | {"rate": rate}
+            if model.device != "cpu":  # its layers return before they have run
+                del done.notes["linear"]
             return done
 
         return timed
@@ -103,13 +105,13 @@ def scores(model: Model, items: Sequence[Item], prompt: Prompt) -> Done:
     return Done(len(items), table[["logprob", "entropy"]].to_numpy())
 
 
-def whole_run(model: tuple[str, str], data: Path | None, limit: int | None) -> Callable[[], Done]:
+def whole_run(model: Name, data: Path | None, limit: int | None) -> Callable[[], Done]:
     "What `drno run --methods drno` does, from loading the model to the report. Its work is a plain loop's passes."
 
     def timed() -> Done:
         from drno.app.study import Study
 
-        study = Study(data, model[0], dtype=model[1], device_map="cpu", limit=limit)
+        study = Study(data, model.model, dtype=model.dtype, device_map=model.device, limit=limit)
         study.compare("drno").save(store.home().parent / "out")
         lab = study.lab
         return Done(len(lab.mine) + len(lab.trials["drno"]) * len(lab.validation) + len(study.test))

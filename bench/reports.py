@@ -1,6 +1,5 @@
 """Measurements with no rival. Each gives the rows of a table."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from drno.evaluation.readouts import Gate, Readout
 
 from .data import Data
 from .ours import loaded
-from .sides import Done
+from .sides import Done, Name, clock
 
 
 class Stopwatch:
@@ -28,12 +27,12 @@ class Stopwatch:
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            self.depth, start = self.depth + 1, time.perf_counter()
+            self.depth, start = self.depth + 1, clock()
             try:
                 return function(*args, **kwargs)
             finally:
                 self.depth -= 1
-                self.seconds += 0 if self.depth else time.perf_counter() - start
+                self.seconds += 0 if self.depth else clock() - start
 
         return timed
 
@@ -43,14 +42,14 @@ def _hook_time(policy: Policy, hf: Any, inputs: Any, tokens: int) -> tuple[float
     watch = Stopwatch()
     hooks: dict[str, Any] = {name: watch.around(getattr(_Steerer, name)) for name in ("begin", "tap")}
     with mock.patch.multiple(_Steerer, **hooks), policy.applied(hf):
-        start = time.perf_counter()
+        start = clock()
         hf.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
-        return watch.seconds, time.perf_counter() - start - watch.seconds
+        return watch.seconds, clock() - start - watch.seconds
 
 
-def hook(model: tuple[str, str], data: Data, large: bool) -> Callable[[], Done]:
+def hook(model: Name, data: Data, large: bool) -> Callable[[], Done]:
     "What `policy.applied` adds to `generate`: writing at 3/8 of the depth, and reading there or at 2/3."
-    ready = loaded(*model)
+    ready = loaded(model)
     write, late, v = ready.depth * 3 // 8, ready.depth * 2 // 3, torch.ones(ready.width)
     gates = {"none": None} | {
         name: Gate(Readout((layer,), v[:, None], torch.zeros(1)), temperature=100.0)
@@ -62,7 +61,7 @@ def hook(model: tuple[str, str], data: Data, large: bool) -> Callable[[], Done]:
         rows = []
         for name, gate in gates.items():
             policy = Policy(interventions=(Intervention(write, v, 0.1, gate),), model=ready)
-            inputs = policy.inputs(items)
+            inputs = policy.inputs(items).to(ready.hf.device, dtype=ready.dtype)
             _hook_time(policy, ready.hf, inputs, 1)
             for tokens in (1, 16):
                 inside, outside = _hook_time(policy, ready.hf, inputs, tokens)
@@ -73,17 +72,21 @@ def hook(model: tuple[str, str], data: Data, large: bool) -> Callable[[], Done]:
     return timed
 
 
-def profile(model: tuple[str, str], data: Data, large: bool) -> Callable[[], Done]:
+def profile(model: Name, data: Data, large: bool) -> Callable[[], Done]:
     "Where the time goes when every layer's activations are cached, by PyTorch operator."
-    ready = loaded(*model)
+    ready = loaded(model)
     items = data.items("photos" if ready.sees else "short", (12 if ready.sees else 128) * (4 if large else 1))
 
     def timed() -> Done:
         with torch.profiler.profile() as profiler:
-            start = time.perf_counter()
+            start = clock()
             residuals(ready, [Job(query(ready, item, Prompt(bare=True))) for item in items], range(ready.depth))
-            total = time.perf_counter() - start
-        spent = Counter({event.key: event.self_cpu_time_total / 1e6 for event in profiler.key_averages()})
+            total = clock() - start
+        events, own = (
+            profiler.key_averages(),
+            "self_cpu_time_total" if model.device == "cpu" else "self_device_time_total",
+        )
+        spent = Counter({e.key: getattr(e, own) / 1e6 for e in events if e.device_type.name == "CPU"})
         shown: dict[str, float] = dict(spent.most_common(8))
         shown |= {"other operators": spent.total() - sum(shown.values()), "outside PyTorch": total - spent.total()}
         return Done(1, [{"operator": name, "share, %": 100 * seconds / total} for name, seconds in shown.items()])

@@ -14,18 +14,23 @@ from drno.evaluation.scores import P_TRUE
 
 from .data import Data, grid
 from .rivals import Asked, Setting
-from .sides import Call
+from .sides import Call, Name
 
 
 @dataclass
 class Setup:
     data: Data
-    name: tuple[str, str]  # of the model and its dtype
+    name: Name
 
     @cached_property
     def model(self) -> Model:
         "Only for its template and shape: the weights are never loaded here."
-        return Model(self.name[0])
+        return Model(self.name.model)
+
+    def sample(self, items: Sequence[Item]) -> Sequence[Item]:
+        "As many as a slow rival is timed on. A GPU needs full batches."
+        few, many = (4, 16) if items[0].image else (16, 128)
+        return items[: few if self.name.device == "cpu" else many]
 
     def call(self, function: str, **arguments: Any) -> Call:
         return Call(function, {"model": self.name, **arguments})
@@ -62,7 +67,7 @@ def _few(setup: Setup, prompt: Prompt, rival: str) -> list[Policy]:
 def _loop(setup: Setup, items: Sequence[Item], prompt: Prompt, rival: str) -> dict[str, Call]:
     writes: list[Any] = [policy.interventions[0] for policy in _few(setup, prompt, rival)]
     settings = [Setting(w.layer, w.strength * w.direction, w.gate and w.gate.readout.weight) for w in writes]
-    asked = setup.asked(items[: 4 if items[0].image else 16], prompt)
+    asked = setup.asked(setup.sample(items), prompt)
     return {rival: setup.call(f"rivals:{rival}", asked=asked, settings=settings, tokens=prompt.max_new_tokens)}
 
 

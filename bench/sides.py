@@ -3,6 +3,7 @@
 import os
 import pickle
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -12,11 +13,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 ROOT = Path(__file__).parent.parent
+
+
+class Name(NamedTuple):
+    "Which model to load, and how."
+
+    model: str
+    dtype: str
+    device: str
 
 
 @dataclass
@@ -35,7 +44,7 @@ class Done:
     output: Any = None  # what the two sides must agree on
     notes: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
-    peak: int = 0  # resident bytes
+    peak: int = 0  # resident bytes; on a GPU, its memory beyond the weights
 
 
 @contextmanager
@@ -55,13 +64,32 @@ def resident() -> Iterator[list[int]]:
         over.set()
 
 
+def gpu() -> Any:
+    "`torch.cuda`, if this process is using it."
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def clock() -> float:
+    "The time, once the GPU has finished what it was given."
+    if cuda := gpu():
+        cuda.synchronize()
+    return time.perf_counter()
+
+
 def measure(call: Call) -> Done:
     with tempfile.TemporaryDirectory() as os.environ["DRNO_HOME"]:  # an empty store
         timed = resolve_name(f"bench.{call.function}")(**call.arguments)
+        if cuda := gpu():
+            cuda.reset_peak_memory_stats()
+            weights = cuda.memory_allocated()
         with resident() as samples:
-            start = time.perf_counter()
+            start = clock()
             done = timed()
-            done.seconds, done.peak = time.perf_counter() - start, max(samples)
+            done.seconds, done.peak = clock() - start, max(samples)
+        if cuda:
+            done.peak = cuda.max_memory_allocated() - weights
+            cuda.empty_cache()  # the other side needs the room
     return done
 
 

@@ -4,8 +4,15 @@ import torch
 from PIL import Image
 
 from drno.core.items import Item
-from drno.core.model import blocks
+from drno.core.model import best_device, blocks
 from drno.core.pictures import Picture
+from drno.core.tiny import tiny
+
+
+def placed(architecture, **settings):
+    "A tiny model on the GPU, if there is one, and its processor."
+    hf, processor = tiny(architecture, **settings)
+    return hf.to(best_device()), processor
 
 
 def sample_items(images, options=("red", "green", "blue")):
@@ -21,8 +28,8 @@ def sample_items(images, options=("red", "green", "blue")):
 def inputs(model, query):
     settings = {"return_tensors": "pt", "add_special_tokens": not model.processor.chat_template}
     if query.image:
-        return model.processor(text=query.text, images=[query.image.open()], **settings, **model.image_settings)
-    return model.tokenizer(query.text, **settings)
+        settings |= {"images": [query.image.open()], **model.image_settings}
+    return (model.processor if query.image else model.tokenizer)(text=query.text, **settings).to(model.hf.device)
 
 
 @torch.no_grad()
@@ -32,7 +39,7 @@ def one_by_one(model, query, layer=0, vector=None, new_tokens=0):
     length = encoded["input_ids"].shape[1]
 
     def add(_, __, h):
-        return torch.cat([h[:, :length] + vector, h[:, length:]], 1)
+        return torch.cat([h[:, :length] + vector.to(h), h[:, length:]], 1)
 
     handles = [] if vector is None else [blocks(hf)[layer].register_forward_hook(add)]
     handles += [b.register_forward_hook(lambda _, __, h: seen.append(h[0, length - 1])) for b in blocks(hf)]
@@ -53,4 +60,4 @@ def one_by_one(model, query, layer=0, vector=None, new_tokens=0):
 
 
 def close(a, b):
-    torch.testing.assert_close(torch.as_tensor(a).float(), torch.as_tensor(b).float(), atol=5e-4, rtol=5e-4)
+    torch.testing.assert_close(*(torch.as_tensor(x).float().cpu() for x in (a, b)), atol=5e-4, rtol=5e-4)

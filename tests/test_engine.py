@@ -1,6 +1,6 @@
 import pytest
 import torch
-from plain import close, inputs, one_by_one, sample_items
+from plain import close, inputs, one_by_one, placed, sample_items
 
 from drno.core import passes, store
 from drno.core.errors import DrnoError
@@ -9,14 +9,14 @@ from drno.core.model import Model, blocks
 from drno.core.passes import Job, residuals, run
 from drno.core.prompts import Prompt
 from drno.core.queries import Query, chat, query, token_ids
-from drno.core.tiny import ARCHITECTURES, tiny
+from drno.core.tiny import ARCHITECTURES
 
 VECTOR = torch.randn(32, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def model(request):
-    return Model(*tiny(request.param, depth=4))
+    return Model(*placed(request.param, depth=4))
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_the_model_is_as_it_was_after_an_interrupt(model, queries):
 def test_activations_equal_the_transformer_lens_bridge(architecture):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    model = Model(*tiny(architecture, depth=4))
+    model = Model(*placed(architecture, depth=4))
     asked = query(model, sample_items(model.sees)[0], Prompt())
     ours, encoded = residuals(model, [Job(asked)], range(4))[0], dict(inputs(model, asked))
     bridge = build_bridge_from_module(model.hf, type(model.hf).__name__, hf_config=model.hf.config)
@@ -100,15 +100,15 @@ def test_activations_equal_the_transformer_lens_bridge(architecture):
 
 
 def test_bfloat16_kernels_stay_near_float32():
-    hf, tokenizer = tiny("llama")
-    exact, rough = Model(hf, tokenizer), Model(tiny("llama")[0].bfloat16(), tokenizer)
+    hf, tokenizer = placed("llama")
+    exact, rough = Model(hf, tokenizer), Model(placed("llama")[0].bfloat16(), tokenizer)
     jobs = [Job(query(exact, item, Prompt())) for item in sample_items(False)]
     a, b = (residuals(m, jobs, [3]).float() for m in (exact, rough))
     assert torch.cosine_similarity(a, b, dim=-1).min() > 0.99
 
 
 def test_special_tokens_in_a_question_stay_text():
-    model = Model(*tiny("idefics3"))
+    model = Model(*placed("idefics3"))
     picture = sample_items(True)[0].image
     asked = Query(chat(model, "Is <image> or </s> in {0} {x} 这张图?", picture), picture)
     ids = token_ids(model, asked)
@@ -117,13 +117,13 @@ def test_special_tokens_in_a_question_stay_text():
 
 
 def test_a_prompt_beyond_the_window_is_refused():
-    model = Model(*tiny("llama"))
+    model = Model(*placed("llama"))
     with pytest.raises(DrnoError, match="context window of 2,048"):
         run(model, [Job(Query(chat(model, "the " * 3000)))])
 
 
 def test_non_finite_activations_are_explained():
-    hf, tokenizer = tiny("llama")
+    hf, tokenizer = placed("llama")
     blocks(hf)[1].mlp.down_proj.weight.data[0, 0] = torch.inf
     model = Model(hf, tokenizer)
     with pytest.raises(DrnoError, match="non-finite"):
@@ -131,7 +131,7 @@ def test_non_finite_activations_are_explained():
 
 
 def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
-    model = Model(*tiny("llama"))
+    model = Model(*placed("llama"))
     jobs = [Job(query(model, item, Prompt())) for item in sample_items(False)]
     expected, through = run(model, jobs), passes.through
 

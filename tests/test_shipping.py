@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from plain import close, sample_items
+from plain import close, placed, sample_items
 
 from drno import DrnoError, Model, Policy, Prompt, Study
 from drno.app.cli import main
 from drno.core import store
 from drno.core.passes import residuals, run
-from drno.core.tiny import ARCHITECTURES, tiny
+from drno.core.tiny import ARCHITECTURES
 from drno.evaluation.evaluator import Plan, evaluate
 from drno.evaluation.policy import Intervention, Origin, Probe
 from drno.evaluation.readouts import Gate, Readout
@@ -36,7 +36,7 @@ def gated(model, reads, items):
 
 
 def said(policy, hf, items, **settings):
-    inputs = policy.inputs(items)
+    inputs = policy.inputs(items).to(hf.device)
     tokens = hf.generate(**inputs, max_new_tokens=4, **{"do_sample": False} | settings)[:, inputs.input_ids.shape[1] :]
     return [text.strip() for text in policy.model.tokenizer.batch_decode(tokens, skip_special_tokens=True)]
 
@@ -44,43 +44,48 @@ def said(policy, hf, items, **settings):
 @pytest.mark.parametrize("reads", [(1,), (0, 3)])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_your_own_generate_says_what_the_evaluator_said(architecture, reads):
-    model, (mine, _) = Model(*tiny(architecture, depth=4)), tiny(architecture, depth=4)
+    model, (mine, _) = Model(*placed(architecture, depth=4)), placed(architecture, depth=4)
     items = sample_items(model.sees, options=())[:6]
     policy = gated(model, reads, items)
-    expected, before = evaluate(model, {"it": policy}, items).reply.tolist(), mine(**policy.inputs(items)).logits
+    inputs = policy.inputs(items).to(mine.device)
+    expected, before = evaluate(model, {"it": policy}, items).reply.tolist(), mine(**inputs).logits
     with policy.applied(mine):
         for settings in ({}, {"use_cache": False}):
             assert [text.split("\n")[0] for text in said(policy, mine, items, **settings)] == [
                 e.split("\n")[0] for e in expected
             ]
-    assert said(policy, mine, items) != expected and mine(**policy.inputs(items)).logits.equal(before)
+    assert said(policy, mine, items) != expected and mine(**inputs).logits.equal(before)
     assert "generate" not in vars(mine)
 
 
 @pytest.fixture(scope="module")
 def text_policy():
-    return gated(Model(*tiny("llama")), (4,), sample_items(False, options=()))
+    return gated(Model(*placed("llama")), (4,), sample_items(False, options=()))
 
 
 def test_beams_samples_and_both_padding_sides_start_from_the_steered_logits(text_policy):
-    policy, hf, items = text_policy, tiny("llama")[0], sample_items(False, options=())[2:5]
+    policy, hf, items = text_policy, placed("llama")[0], sample_items(False, options=())[2:5]
     jobs = Plan(policy.model, [policy], items).jobs(policy)
     expected, token = torch.tensor([r["watched"][0] for r in run(policy.model, jobs)]), jobs[0].query.watch[0]
     texts = [job.query.text for job in jobs]
     right = policy.model.tokenizer(
         texts, padding=True, padding_side="right", add_special_tokens=False, return_tensors="pt"
-    )
+    ).to(hf.device)
     with policy.applied(hf):
         for settings in ({"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}):
             out = hf.generate(
-                **policy.inputs(items), max_new_tokens=3, output_logits=True, return_dict_in_generate=True, **settings
+                **policy.inputs(items).to(hf.device),
+                max_new_tokens=3,
+                output_logits=True,
+                return_dict_in_generate=True,
+                **settings,
             )
             close(out.logits[0][:, token], expected.repeat_interleave(2))
         close(hf(**right).logits[range(3), right.attention_mask.sum(1) - 1, token].detach(), expected)
 
 
 def test_a_pipeline_is_steered(text_policy):
-    pipe = transformers.pipeline("text-generation", *[tiny("llama")[0]], tokenizer=text_policy.model.tokenizer)
+    pipe = transformers.pipeline("text-generation", *[placed("llama")[0]], tokenizer=text_policy.model.tokenizer)
     settings = {"max_new_tokens": 4, "do_sample": False, "return_full_text": False, "add_special_tokens": False}
     with text_policy.applied(pipe.model):
         [reply] = pipe(text_policy.text("Where is the circle?"), **settings)
@@ -88,10 +93,10 @@ def test_a_pipeline_is_steered(text_policy):
 
 
 def test_what_cannot_be_applied_says_so(text_policy):
-    hf = tiny("llama")[0]
+    hf = placed("llama")[0]
     for policy, model, message in [
         (replace(text_policy, bias=1.0), hf, "policy.ask"),
-        (text_policy, tiny("llama", seed=1)[0], "weights differ"),
+        (text_policy, placed("llama", seed=1)[0], "weights differ"),
     ]:
         with pytest.raises(DrnoError, match=message), policy.applied(model):
             pass
@@ -102,11 +107,11 @@ def test_what_cannot_be_applied_says_so(text_policy):
 
 
 def test_inputs_that_were_tiled_otherwise_are_refused():
-    model, [item, *_] = Model(*tiny("idefics3")), sample_items(True)
+    model, [item, *_] = Model(*placed("idefics3")), sample_items(True)
     policy = gated(model, (1,), sample_items(True))
     tiled = model.processor(text=policy.text("Where?", item.image), images=[item.image.open()], return_tensors="pt")
     with pytest.raises(DrnoError, match=r"policy\.inputs"), policy.applied(model.hf):
-        model.hf.generate(**tiled, max_new_tokens=1)
+        model.hf.generate(**tiled.to(model.hf.device), max_new_tokens=1)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.hf.modules())
 
 
@@ -148,7 +153,7 @@ def test_ask_refuses_mismatched_lists_and_stores_nothing(text_policy):
 
 
 def test_a_version_1_folder_opens_whole():
-    policy = Policy.load(FIXTURES / "policy_v1", model=Model(*tiny("llama")))
+    policy = Policy.load(FIXTURES / "policy_v1", model=Model(*placed("llama")))
     [write], rule = policy.interventions, policy.rejection
     assert (policy.method, policy.bias, policy.prompt.lead, policy.settings["k"]) == ("fixture", 0.5, "Answer: ", 3)
     assert (write.layer, write.strength, write.operator) == (2, 0.25, "add") and write.direction.equal(

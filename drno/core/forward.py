@@ -90,14 +90,15 @@ def lower(hf: Any, plain: Sequence[Row], layers: set[int], budget: int) -> Itera
         kept: dict[int, Tensor] = {}
         with torch.no_grad():
             through(hf, pack, stop=max(layers), see=lambda at, h: at in layers and kept.update({at: h}))  # noqa: B023
-        yield {m: {at: h[pack.tokens(i)] for at, h in kept.items()} for i, m in enumerate(members)}
+        by_row = {at: h[pack.path[pack.real]].split(pack.lengths.tolist()) for at, h in kept.items()}
+        yield {m: {at: parts[i] for at, parts in by_row.items()} for i, m in enumerate(members)}
 
 
 def upper(hf: Any, pack: Pack, layer: int, residuals: Sequence[Tensor]) -> Float[Tensor, "tokens d_model"]:
     "Finish a pack, given its rows' unsteered residuals at `layer`."
     flat = residuals[0].new_zeros(len(pack.ids), residuals[0].shape[-1])
-    for i, (own, residual) in enumerate(zip(pack.own, residuals, strict=True)):
-        flat[pack.tokens(i)[-own:]] = residual[-own:]
+    own = torch.from_numpy(pack.own)[:, None] > torch.arange(pack.path.shape[1]).flip(0)
+    flat[pack.path[own]] = torch.cat([h[-n:] for n, h in zip(pack.own.tolist(), residuals, strict=True)])
     return through(hf, pack, saved=(layer, flat))
 
 # %% ../../nbs/core/forward.ipynb #14fb956e

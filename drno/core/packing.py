@@ -146,7 +146,7 @@ def packs(
 ) -> Iterator[tuple[list[int], Pack]]:
     "Packs of about `budget` tokens, each with its rows' indices. Side by side, a pack's rows fit in `gathered` tokens."
     order = sorted(
-        range(len(rows)), key=lambda i: (rows[i].steering, rows[i].ids.tolist()) if shared else len(rows[i].ids)
+        range(len(rows)), key=lambda i: (rows[i].steering, rows[i].ids.tobytes()) if shared else len(rows[i].ids)
     )
     members: list[int] = []
     used = longest = 0

@@ -55,9 +55,10 @@ def _whole(model: Model, jobs: Sequence[Job], made: Sequence[Row]) -> Iterator[t
     hf, new_tokens, stop, budget = model.hf, jobs[0].new_tokens, jobs[0].stop, model.batch_tokens
     gathered = budget * 2**20 / (2 * model.depth * model.width) if new_tokens else torch.inf
     for members, pack in packs(made, can_share(hf), budget * (4 if new_tokens else 1), gathered, new_tokens // 2):
-        mine, seen = [jobs[m] for m in members], {}
+        mine, seen, decision = [jobs[m] for m in members], {}, pack.decision.to(hf.device)
         kv = transformers.DynamicCache(config=hf.config) if new_tokens else None
-        states = through(hf, pack, stop=stop, cache=kv, see=lambda at, h: seen.update({at: h[pack.decision].cpu()}))  # noqa: B023
+        states = through(hf, pack, stop=stop, cache=kv, see=lambda at, h: seen.update({at: h[decision.to(h.device)]}))  # noqa: B023
+        kept = finite(torch.stack([h.to(hf.device) for h in seen.values()], 1)).cpu()
         results: list[dict[str, Any]] = [{} for _ in mine]
         if stop is None:
             z = logits(hf, states[pack.decision], [token for job in mine for token in job.query.watch])
@@ -65,7 +66,7 @@ def _whole(model: Model, jobs: Sequence[Job], made: Sequence[Row]) -> Iterator[t
         if new_tokens:
             replies = decode(model, pack, kv, z, new_tokens, [j.forced for j in mine], [j.seed for j in mine])
             results = [result | reply for result, reply in zip(results, replies, strict=True)]
-        for m, result, residuals in zip(members, results, finite(torch.stack(list(seen.values()), 1)), strict=True):
+        for m, result, residuals in zip(members, results, kept, strict=True):
             yield m, result | ({"residuals": residuals.clone()} if jobs[m].keep else {})
 
 # %% ../../nbs/core/passes.ipynb #c9c2a915
