@@ -124,7 +124,8 @@ def feature_map(stats: pd.DataFrame, title: str = "Features") -> go.Figure:
         for role, (name, colour) in roles.items()
         for part in [shown[shown["role"] == role]]
     ]
-    return figure(title, "Δ: mean activation, abstain − commit", "AUROC for abstention", *traces)
+    plot = figure(title, "Δ: mean activation, abstain − commit", "AUROC for abstention", *traces)
+    return plot.update_layout(title_subtitle_text="Features with Δ near 0 are left out" * (len(shown) < len(stats)))
 
 # %% ../nbs/04_mine.ipynb #73b8fbfe
 def separability(lab: Lab) -> pd.DataFrame:

@@ -107,4 +107,4 @@ class FeatureView(Panel):
         self.spread.draw(distribution(firing(*chosen)))
         self.maps.draw(feature_maps(feature_table(lab, layer), feature))
         self.heading.value, self.lens.value, self.examples.value = heading(*chosen), lens(*chosen), examples(*chosen)
-        return "Click a point or a row to inspect a feature, and a column's name to sort. All from mining items."
+        return "Click a point or a row to inspect it, and a column's name to sort. Weak features are left off the maps."

@@ -36,7 +36,8 @@ _CARDS = jinja2.Environment(autoescape=True).from_string("""
 <b>{{ item.question | truncate(400) }}</b>
 {%- if item.options %}<div style="opacity:.75">{{ item.options | join(" · ") | truncate(240) }}</div>{% endif %}
 <div style="margin-top:4px"><i>truth:</i>
-{{ (item.answers[:1] | join or "answerable") if item.answerable else (item.kind or "unanswerable") }}</div>
+{% if item.answerable %}{{ item.answers[:1] | join or "answerable" }}{% else %}unanswerable
+{%- if item.kind and item.kind != "unanswerable" %} ({{ item.kind }}){% endif %}{% endif %}</div>
 {%- for name, note in notes.items() %}<div><i>{{ name }}:</i> {{ note | string | truncate(240) }}</div>{% endfor %}
 </div>
 {%- else %}<i>Nothing to show.</i>{% endfor %}

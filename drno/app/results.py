@@ -138,4 +138,9 @@ class Results:
         return "\n".join([self._shown().to_string(index=False), *self._notes()])
 
     def _repr_html_(self) -> str:
-        return self._shown().to_html(index=False) + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        key = (
+            "Per cent on test: ans is accuracy on answerable questions, unans is abstention on the others, and ci is "
+            f"the 95% interval of {self.metric}. The starred method was selected without the test items."
+        )
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return f"{self._shown().to_html(index=False)}<small>{key}</small>{notes}"

@@ -84,7 +84,9 @@ class Corpus(list[Item]):
         "Counts by kind and split."
         kinds = [item.kind or ("answerable" if item.answerable else "unanswerable") for item in self]
         splits = [item.split or "unsplit" for item in self]
-        return pd.crosstab(pd.Series(kinds, name="kind"), pd.Series(splits, name="split"), margins=True)
+        counts = pd.crosstab(pd.Series(kinds, name="kind"), pd.Series(splits, name="split"), margins=True)
+        in_order = sorted(counts, key=lambda split: (split == "All", split == "test", split != "mine"))
+        return counts[in_order].sort_index(key=lambda kind: kind != "answerable", kind="stable")
 
     def __repr__(self) -> str:
         return f"Corpus({self.name!r}, {len(self)} items)"

@@ -7,12 +7,15 @@ __all__ = ['train', 'as_sae', 'trained_saes']
 
 # %% ../../nbs/core/sae_training.ipynb #5ce25ff8
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from tqdm.auto import tqdm
 
+from .hooks import patched
 from .model import Model, best_dtype
 from .passes import Job, residuals
 from .queries import Query
@@ -36,8 +39,9 @@ def train(
     rate: float = 1e-3,
 ) -> dict[str, Any]:
     "The settings and weights of a TopK SAE, twice as wide as the model, for raw residuals."
-    from sae_lens import SAETrainer, TopKTrainingSAE, TopKTrainingSAEConfig
+    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.config import SAETrainerConfig
+    from sae_lens.training import sae_trainer
 
     width, centre = tokens.shape[1], decisions.float().mean(0)
     scale = (tokens[:4096].float() - centre).square().mean().sqrt()
@@ -51,7 +55,8 @@ def train(
         sae.W_dec.data, sae.W_enc.data = start, 0.1 * start.T.contiguous()
         schedule = {"lr": rate, "lr_end": rate / 10, "lr_warm_up_steps": 10, "lr_decay_steps": steps // 2}
         settings = {"device": device, "autocast": best_dtype(device) == torch.bfloat16, **schedule}
-        SAETrainer(SAETrainerConfig(256 * steps, 256, **settings), sae, batches).fit()
+        with patched(sae_trainer, "tqdm", partial(tqdm, leave=False, disable=None)):  # like drno's other bars
+            sae_trainer.SAETrainer(SAETrainerConfig(256 * steps, 256, **settings), sae, batches).fit()
     sae.fold_W_dec_norm()
     w = {name: value.cpu() for name, value in sae.state_dict().items()}
     weights = {

@@ -15,7 +15,7 @@ import plotly.graph_objects as go
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#999999"]
 ANSWERABLE, UNANSWERABLE, GREY = COLOURS[0], COLOURS[1], COLOURS[-1]
 
-_AXIS = {"gridcolor": "#E8E8E8", "zerolinecolor": "#BBBBBB", "automargin": True}
+_AXIS = {"gridcolor": "#E8E8E8", "zerolinecolor": "#BBBBBB", "automargin": True, "title": {"standoff": 8}}
 TEMPLATE = go.layout.Template(
     layout={
         "colorway": COLOURS,
@@ -23,7 +23,7 @@ TEMPLATE = go.layout.Template(
         "font": {"family": "system-ui, sans-serif", "size": 13, "color": "#222222"},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
-        "margin": {"l": 60, "r": 30, "t": 60, "b": 50},
+        "margin": {"l": 60, "r": 30, "t": 60, "b": 65},
         "title": {"x": 0.02},
         "modebar": {"remove": ["sendChartToCloud"]},  # figures may show private data
         "xaxis": _AXIS,

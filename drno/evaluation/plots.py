@@ -17,7 +17,7 @@ from .metrics import summarise
 # %% ../../nbs/evaluation/plots.ipynb #75d62e7e
 def _style(index: int) -> tuple[dict[str, object], dict[str, object]]:
     colour, lap = COLOURS[index % 7], index // 7 % 3
-    marker = {"color": colour, "size": 11, "symbol": ("circle", "diamond", "square")[lap]}
+    marker = {"color": colour, "symbol": ("circle", "diamond", "square")[lap]}
     return marker, {"color": colour, "width": 1.5, "dash": ("solid", "dash", "dot")[lap]}
 
 
@@ -41,17 +41,19 @@ def trade_off_plot(table: pd.DataFrame, curves: Mapping[str, pd.DataFrame] | Non
             opacity=0.4,
         )
     ]
+    covered = points.groupby(["ans", "unans"], dropna=False).cumcount(ascending=False)  # ties peek out as rings
     for index, row in enumerate(points.itertuples()):
         (marker, line), shared = _style(index), {"name": label(row.method), "legendgroup": str(index)}
         if (curve := (curves or {}).get(row.method)) is not None:
             x, y = (curve[name].astype("float32") for name in ("ans", "unans"))
             traces.append(go.Scatter(x=x, y=y, mode="lines", line=line, opacity=0.5, showlegend=False, **shared))
+        marker["size"] = 11 + 7 * int(covered[index])
         traces.append(go.Scatter(x=[row.ans], y=[row.unans], mode="markers", marker=marker, **shared))
     return figure(
         "Answering against abstaining", "Answerable accuracy (%)", "Unanswerable accuracy (%)", *traces, height=520
-    ).update_layout(legend_tracegroupgap=0)  # so that fifteen methods fit without scrolling
+    ).update_layout(legend={"tracegroupgap": 0, "itemsizing": "constant"})  # fifteen methods fit without scrolling
 
-
+# %% ../../nbs/evaluation/plots.ipynb #6d54d88a
 def risk_coverage(curves: Mapping[str, pd.DataFrame], methods: Sequence[str] = ()) -> go.Figure:
     "Given all the `methods` of a comparison, each curve looks as it does in their `trade_off_plot`."
     order = [*methods, *curves]

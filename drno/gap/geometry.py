@@ -70,7 +70,7 @@ def pca_plot(seen: Observed, target: str, layer: int) -> go.Figure:
     ]
     first, second = (f"PC{i + 1} ({share:.0%} of variance)" for i, share in enumerate(pca.explained_variance_ratio_))
     plot = figure(f"{target} at layer {layer} ({label(seen.name)})", first, second, *dots)
-    return plot.update_traces(marker_size=4, opacity=0.6)
+    return plot.update_traces(marker_size=4, opacity=0.6).update_layout(legend_title=target)
 
 # %% ../../nbs/gap/geometry.ipynb #ce7c8981
 def projections(seen: Observed, layer: int) -> pd.DataFrame:
