@@ -26,7 +26,7 @@ from .sides import ROOT, Name, Side
 from .sized import DEPTHS, sized
 
 RIVALS = ROOT / ".venv-bench" / "bin" / "python"
-REPORTS = {f"{stage}-{name}": (stage, name) for stage in ("text", "photos") for name in ("hook", "profile")}
+REPORTS = {f"{stage}-{name}": (stage, name) for stage in ("text", "photos") for name in ("hook", "ask", "profile")}
 NAMES = [*ROWS, *REPORTS, "halving"]
 
 

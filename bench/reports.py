@@ -7,6 +7,8 @@ from unittest import mock
 
 import torch
 
+from drno.core.items import Item
+from drno.core.model import Model
 from drno.core.passes import Job, residuals
 from drno.core.prompts import Prompt
 from drno.core.queries import query
@@ -47,20 +49,24 @@ def _hook_time(policy: Policy, hf: Any, inputs: Any, tokens: int) -> tuple[float
         return watch.seconds, clock() - start - watch.seconds
 
 
-def hook(model: Name, data: Data, large: bool) -> Callable[[], Done]:
-    "What `policy.applied` adds to `generate`: writing at 3/8 of the depth, and reading there or at 2/3."
-    ready = loaded(model)
-    write, late, v = ready.depth * 3 // 8, ready.depth * 2 // 3, torch.ones(ready.width)
+def _policies(model: Model) -> dict[str, Policy]:
+    "By gate. They write at 3/8 of the depth, and read there or at 2/3."
+    write, late, v = model.depth * 3 // 8, model.depth * 2 // 3, torch.ones(model.width)
     gates = {"none": None} | {
         name: Gate(Readout((layer,), v[:, None], torch.zeros(1)), temperature=100.0)
         for name, layer in {"same layer": write, "later layer": late}.items()
     }
+    return {name: Policy(interventions=(Intervention(write, v, 0.1, g),), model=model) for name, g in gates.items()}
+
+
+def hook(model: Name, data: Data, large: bool) -> Callable[[], Done]:
+    "What `policy.applied` adds to `generate`."
+    ready = loaded(model)
     items = data.items("photos" if ready.sees else "choices", (1 if ready.sees else 4) * (8 if large else 1))
 
     def timed() -> Done:
         rows = []
-        for name, gate in gates.items():
-            policy = Policy(interventions=(Intervention(write, v, 0.1, gate),), model=ready)
+        for name, policy in _policies(ready).items():
             inputs = policy.inputs(items).to(ready.hf.device, dtype=ready.dtype)
             _hook_time(policy, ready.hf, inputs, 1)
             for tokens in (1, 16):
@@ -68,6 +74,31 @@ def hook(model: Name, data: Data, large: bool) -> Callable[[], Done]:
                 times = {"generate, ms": 1e3 * outside, "hook, ms": 1e3 * inside, "added, %": 100 * inside / outside}
                 rows.append({"gate": name, "prompts": len(items), "new tokens": tokens} | times)
         return Done(1, rows)
+
+    return timed
+
+
+def ask(model: Name, data: Data, large: bool) -> Callable[[], Done]:
+    "`policy.ask` against an unsteered `generate` of one token: five questions one by one, or a list of them."
+    ready = loaded(model)
+    items = data.items("photos" if ready.sees else "choices", 32 if large else 5, shared=large)
+    calls, policies = [items] if large else [[item] for item in items], _policies(ready)
+
+    def plain(asked: list[Item]) -> None:
+        for start in range(0, len(asked), 16):
+            inputs = policies["none"].inputs(asked[start : start + 16]).to(ready.hf.device, dtype=ready.dtype)
+            ready.hf.generate(**inputs, max_new_tokens=1, do_sample=False)
+
+    def each(answer: Callable[[list[Item]], Any]) -> float:
+        watch = Stopwatch()
+        answer(items[:1])
+        for asked in calls:
+            watch.around(answer)(asked)
+        return 1e3 * watch.seconds / len(items)
+
+    def timed() -> Done:
+        shared = {"questions a call": len(calls[0]), "generate, ms each": each(plain)}
+        return Done(1, [{"gate": name, **shared, "ask, ms each": each(p.ask)} for name, p in policies.items()])
 
     return timed
 
