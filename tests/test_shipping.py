@@ -9,10 +9,12 @@ import pytest
 import torch
 import transformers
 from plain import close, placed, sample_items
+from scipy.special import expit
 
 from drno import DrnoError, Model, Policy, Prompt, Study
 from drno.app.cli import main
-from drno.core import store
+from drno.core import forward, store
+from drno.core.model import blocks
 from drno.core.passes import residuals, run
 from drno.core.tiny import ARCHITECTURES
 from drno.evaluation.evaluator import Plan, evaluate
@@ -56,6 +58,18 @@ def test_your_own_generate_says_what_the_evaluator_said(architecture, reads):
             ]
     assert said(policy, mine, items) != expected and mine(**inputs).logits.equal(before)
     assert "generate" not in vars(mine)
+
+
+@pytest.mark.parametrize("room", [forward.HELD_TOKENS, 0])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_ask_runs_the_layers_below_its_write_once_while_there_is_room(architecture, room, monkeypatch):
+    monkeypatch.setattr(forward, "HELD_TOKENS", room)
+    model, calls = Model(*placed(architecture, depth=4)), []
+    policy = gated(model, (2,), items := sample_items(model.sees)[:6])
+    expected = expit(evaluate(model, {"it": policy}, items).margin.to_numpy())
+    with blocks(model.hf)[0].mlp.register_forward_hook(lambda *_: calls.append(1)):
+        close([reply.score for reply in policy.ask(items)], expected)
+    assert len(calls) == (1 if room else 2)
 
 
 @pytest.fixture(scope="module")

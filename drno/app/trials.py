@@ -16,6 +16,7 @@ from torch import Tensor
 from .gallery import Cards
 from .inspection import checked
 from ..core.errors import DrnoError, one_of
+from ..core.forward import Held
 from ..core.hooks import patched
 from ..core.items import Item
 from ..core.prompts import choices
@@ -83,14 +84,17 @@ class Trial:
 
     def __init__(self, lab: Lab, item: Item, labelled: bool = True) -> None:
         self.lab, self.item, self.labelled = lab, item, labelled
+        self._held: dict[int | None, Held] = {}
         with unstored("images"):
             self._context = copy_context()
 
     def __call__(self, policy: Policy) -> pd.DataFrame:
-        lab, both = self.lab, {"before": Policy(self.lab.prompt), "after": policy}
-        with patched(lab.model, "workers", None):
-            table = self._context.run(evaluate, lab.model, both, [self.item], lab.grader if self.labelled else rules)
-        return table.set_index("method")
+        return self._context.run(self._table, policy).set_index("method")
+
+    def _table(self, policy: Policy) -> pd.DataFrame:
+        lab, both, layer = self.lab, {"before": Policy(self.lab.prompt), "after": policy}, policy.first_write
+        with patched(lab.model, "workers", None), self._held.setdefault(layer, Held(lab.model.hf, layer)):
+            return evaluate(lab.model, both, [self.item], lab.grader if self.labelled else rules)
 
 # %% ../../nbs/app/trials.ipynb #31cf9c9a
 _OUTCOME = jinja2.Environment(autoescape=True).from_string("""

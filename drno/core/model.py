@@ -144,7 +144,8 @@ class Model:
         "The Hub revision that was loaded."
         if self.loaded or Path(self.name).is_dir() or not self.config:
             return None
-        return Path(transformers.utils.cached_file(self.name, "config.json", revision=self.revision)).parent.name
+        file = transformers.utils.cached_file(self.name, "config.json", revision=self.revision, local_files_only=True)
+        return Path(file).parent.name
 
     @cached_property
     def signature(self) -> list[float]:

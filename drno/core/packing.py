@@ -104,6 +104,10 @@ class Pack:
         "Where the tokens of row `i` are."
         return self.path[i, -int(self.lengths[i]) :]
 
+    def by_row(self, h: Tensor) -> tuple[Tensor, ...]:
+        "Each row's states, with those of the prefix that it shares."
+        return h[self.path[self.real]].split(self.lengths.tolist())
+
     def embed(self, embedding: Any) -> Tensor:
         embeds = embedding(torch.from_numpy(self.ids.clip(0)).to(embedding.weight.device)).detach()
         for i, row in enumerate(self.rows):

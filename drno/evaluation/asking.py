@@ -16,6 +16,7 @@ import transformers
 from scipy.special import expit
 
 from ..core.errors import DrnoError
+from ..core.forward import Held
 from ..core.items import Item
 from ..core.model import Model
 from ..core.pictures import Picture
@@ -81,7 +82,7 @@ def _reply(policy: Policy, item: Item, row: Any) -> Reply:
 def ask(policy: Policy, question: Any, image: Any = None, options: Any = None, context: Any = None) -> Any:
     items, model, replies = _items(question, image, options, context), model_of(policy), []
     for start in range(0, len(items), 256):
-        with unstored():
+        with unstored(), Held(model.hf, policy.first_write):
             table = evaluate(model, {policy.method: policy}, part := items[start : start + 256])
         replies += [_reply(policy, item, row) for item, row in zip(part, table.itertuples(), strict=True)]
     return replies[0] if isinstance(question, str | Item) else replies

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..core.forward import logits, through
+from ..core.forward import Held, logits, through
 from ..core.items import Item
 from ..core.kernels import borrowed, can_share
 from ..core.model import Model
@@ -29,7 +29,7 @@ def _shape(policy: Policy) -> list[object]:
     extra = score if score in ("p_true", "p_true_ratio", "verbalized", "semantic_entropy") else None
     return [
         policy.prompt,
-        sorted({i.layer for i in policy.interventions})[:1],
+        policy.first_write,
         extra,
         policy.read_layers[-1:] if policy.interventions else [],
     ]
@@ -41,7 +41,7 @@ class _Timed:
 
 
 def _seconds(model: Model, policy: Policy, items: Sequence[Item]) -> float:
-    with unstored("images"):
+    with unstored("images"), Held(model.hf, policy.first_write):  # as `ask` does
         start = time.perf_counter()
         evaluate(model, {"timed": policy}, items)
         return time.perf_counter() - start

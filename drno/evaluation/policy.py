@@ -98,6 +98,10 @@ class Policy:
     model: Model | None = None  # loaded on first use, and never saved
 
     @property
+    def first_write(self) -> int | None:
+        return min((intervention.layer for intervention in self.interventions), default=None)
+
+    @property
     def read_layers(self) -> list[int]:
         "The layers whose unsteered residuals its gates and its probe need."
         readouts = [i.gate.readout for i in self.interventions if i.gate]
