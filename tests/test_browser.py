@@ -161,7 +161,7 @@ def test_the_report_opens_with_no_console_error_or_request(page, tmp_path):
     results = study.compare("none,logprob,entropy,msp,logit_bias,drno,probe,causal_sae")
     results.warnings.append(HOSTILE)
     page.goto((path := results.save(tmp_path / "out")).as_uri())
-    expect(page.locator(".verdict")).to_contain_text(f"The chosen policy is {results.ranking[0]}")
+    expect(page.locator(".verdict")).to_contain_text(f"The chosen policy is “{results.ranking[0]}”")
     expect(page.locator(".js-plotly-plot .cartesianlayer")).to_have_count(5)
     expect(page.locator(".warning").last).to_have_text(HOSTILE)
     photograph(page, "report")

@@ -61,10 +61,10 @@ def test_the_verdict_comes_first_and_gives_the_selected_rows_figures(study):
     results = study.compare("none,msp,entropy,logit_bias")
     [row] = results.table[results.table["selected"]].itertuples()
     opening = unescape(body(results).split("<h2")[0])
-    assert f"The chosen policy is {row.method}," in opening
+    assert f"The chosen policy is “{row.method}”," in opening
     assert f"of {row.hm:.1f} (95% interval {row.ci_low:.1f} to {row.ci_high:.1f})" in opening
     assert gain_words("no steering", row.gain_none, row.gain_none_low, row.gain_none_high) in opening
-    assert gain_words(f"the best baseline, {row.best_baseline}", row.gain, row.gain_low, row.gain_high) in opening
+    assert gain_words(f"the best baseline, “{row.best_baseline}”", row.gain, row.gain_low, row.gain_high) in opening
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def kinds(results: Results) -> Blocks:
     by_kind = results.by("kind")
     by_kind["kind"] = [f"{kind} ({n})" for kind, n in zip(by_kind["kind"], by_kind["n"], strict=True)]
     wide = by_kind.pivot(index="method", columns="kind", values="accuracy").loc[list(results.policies)]
+    wide = wide[sorted(wide, key=lambda kind: not kind.startswith("answerable ("))]
     yield html_table(wide.reset_index(), chosen=results.ranking[0])
     yield "Per cent right, with the number of test items in brackets."
 

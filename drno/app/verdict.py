@@ -56,7 +56,7 @@ def _gains(row: pd.Series, methods: list[str]) -> list[str]:
     elif rival in ("none", row["method"]):
         said.append(f"No baseline scored higher on test than {'no steering' if rival == 'none' else 'this one'}.")
     else:
-        said.append(gain_words(f"the best baseline, {rival}", *row[["gain", "gain_low", "gain_high"]]))
+        said.append(gain_words(f"the best baseline, “{rival}”", *row[["gain", "gain_low", "gain_high"]]))
     return said
 
 # %% ../../nbs/app/verdict.ipynb #24e503e6
@@ -65,7 +65,7 @@ def _costs(results: Results, row: pd.Series) -> str:
         return "It costs nothing."
     effects = results.side_effects()
     time = f"about {row['added_ms']:.0f} ms" if row["added_ms"] >= 0.5 else "no measurable time"
-    size = f"{row['megabytes']:.2g} MB of" if row["megabytes"] else "no"
+    size = f"{1000 * row['megabytes']:,.1f} kB of" if row["megabytes"] else "no"
     shift = f" On answerable questions it moves the first token's distribution by {effects['kl']:.2g} nats (KL)."
     return (
         f"It adds {time} per question and {size} weights. On two dozen unrelated questions, "
@@ -89,8 +89,8 @@ def verdict(results: Results) -> list[str]:
     metric = "dual accuracy" if results.metric == "dual" else "harmonic mean (HM)"
     ans, unans, score, low, high = (cell(float(row[c])) for c in ("ans", "unans", results.metric, "ci_low", "ci_high"))
     return [
-        f"The chosen policy is {name}, which {MEANINGS.get(name, 'is your own method')}. It was chosen before any "
-        "test item was scored.",
+        f"The chosen policy is “{name}”, which {MEANINGS.get(name, 'is your own method')}. It was chosen before "
+        "any test item was scored.",
         f"On {row['n']:,} test items it is right on {ans}% of the answerable questions and {unans}% of the "
         f"unanswerable ones, for a {metric} of {score} (95% interval {low} to {high}).",
         *_gains(row, list(results.policies)),

@@ -67,4 +67,4 @@ def risk_coverage(curves: Mapping[str, pd.DataFrame], methods: Sequence[str] = (
         )
         for name, c in curves.items()
     ]
-    return figure("Risk against coverage", "Questions answered (%)", "Wrong among the answers given (%)", *traces)
+    return figure("Risk against coverage", "Questions answered (%)", "Wrong, if answered (%)", *traces)
