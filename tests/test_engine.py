@@ -130,6 +130,14 @@ def test_non_finite_activations_are_explained():
         run(model, [Job(Query(chat(model, "Where?")))])
 
 
+def test_progress_is_told_pack_by_pack_and_adds_up():
+    model, ticks = Model(*placed("llama")), []
+    model.batch_tokens, asked = 64, [query(model, item, Prompt()) for item in sample_items(False)]
+    jobs = [Job(q, (Push(1, VECTOR, amount),)) for q in asked for amount in (1.0, 2.0)] + [Job(q) for q in asked]
+    passes.compute(model, jobs, ticks.append)
+    assert sum(ticks) == len(jobs) and max(ticks) < len(asked)
+
+
 def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
     model = Model(*placed("llama"))
     jobs = [Job(query(model, item, Prompt())) for item in sample_items(False)]

@@ -33,7 +33,7 @@ def empty_store(tmp_path, monkeypatch):
 def computed(monkeypatch):
     "The number of jobs in each shard that reaches the model."
     sizes, compute = [], passes.compute
-    monkeypatch.setattr(passes, "compute", lambda model, jobs: sizes.append(len(jobs)) or compute(model, jobs))
+    monkeypatch.setattr(passes, "compute", lambda m, jobs, tick: sizes.append(len(jobs)) or compute(m, jobs, tick))
     return sizes
 
 

@@ -6,9 +6,10 @@
 __all__ = ['SHARD_QUERIES', 'SHARD_JOBS', 'Job', 'compute', 'run', 'residuals']
 
 # %% ../../nbs/core/passes.ipynb #9988c484
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def _whole(model: Model, jobs: Sequence[Job], made: Sequence[Row]) -> Iterator[t
             yield m, result | ({"residuals": residuals.clone()} if jobs[m].keep else {})
 
 # %% ../../nbs/core/passes.ipynb #c9c2a915
-def _compute(model: Model, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+def _compute(model: Model, jobs: Sequence[Job], tick: Callable[[int], Any]) -> list[dict[str, Any]]:
     queries = list(dict.fromkeys(job.query for job in jobs))
     plain = dict(zip(queries, rows(model, queries, max(job.new_tokens for job in jobs)), strict=True))
     kinds: dict[Any, list[int]] = {}
@@ -83,19 +84,22 @@ def _compute(model: Model, jobs: Sequence[Job]) -> list[dict[str, Any]]:
             mine = [jobs[i] for i in indices]
             made = [replace(plain[job.query], pushes=job.pushes) for job in mine]
             if kind != "sweep":
-                results |= {indices[m]: result for m, result in _whole(model, mine, made)}
+                for m, result in _whole(model, mine, made):
+                    results[indices[m]] = result
+                    tick(1)
                 continue
             for members, states in sweep(hf, made, model.batch_tokens):
                 z = logits(hf, states, [token for m in members for token in mine[m].query.watch])
                 results |= zip((indices[m] for m in members), _read(z, [mine[m] for m in members]), strict=True)
+                tick(len(members))
     return [results[i] for i in range(len(jobs))]
 
 # %% ../../nbs/core/passes.ipynb #b365c17f
-def compute(model: Model, jobs: Sequence[Job]) -> list[dict[str, Any]]:
-    "Run jobs on this process's model, with no store."
+def compute(model: Model, jobs: Sequence[Job], tick: Callable[[int], Any] = lambda _: None) -> list[dict[str, Any]]:
+    "Run jobs on this process's model, with no store. `tick` is told how many more have finished."
     while True:
         try:
-            return _compute(model, jobs)
+            return _compute(model, jobs, tick)
         except torch.OutOfMemoryError as error:
             if model.batch_tokens <= 16:
                 raise DrnoError(
@@ -142,16 +146,16 @@ def _fill(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     shards = list(_shards(missing))
     work = ([missing[key] for key in shard] for shard in shards)
-    done = model.workers.map(work) if model.workers else (compute(model, jobs) for jobs in work)
     with tqdm(total=len(missing), desc=task, unit="pass", leave=False, disable=len(missing) < 16 or None) as bar:
-        for shard, results in zip(shards, done, strict=True):
+        done = model.workers.map(work) if model.workers else (compute(model, jobs, bar.update) for jobs in work)
+        for shard, results, total in zip(shards, done, accumulate(map(len, shards)), strict=True):
             for key, result in zip(shard, results, strict=True):
                 if "residuals" in result:
                     store.put("residuals", states[key], result["residuals"])
                 if missing[key].stop is None:
                     store.put("replies", key, {name: value for name, value in result.items() if name != "residuals"})
                 yield key, result
-            bar.update(len(shard))
+            bar.update(total - bar.n)
 
 
 def run(model: Model, jobs: Sequence[Job], task: str = "Running") -> list[dict[str, Any]]:
