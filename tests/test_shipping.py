@@ -72,6 +72,16 @@ def test_ask_runs_the_layers_below_its_write_once_while_there_is_room(architectu
     assert len(calls) == (1 if room else 2)
 
 
+def test_a_gated_pass_is_found_in_the_store_whatever_items_it_is_asked_with():
+    model, items = Model(*placed("llama")), sample_items(False)
+    policy = gated(model, (1, 3), items)
+    evaluate(model, {"it": policy}, items)
+    before = store.sizes()
+    for item in items:
+        evaluate(model, {"it": policy}, [item])
+    assert store.sizes() == before
+
+
 @pytest.fixture(scope="module")
 def text_policy():
     return gated(Model(*placed("llama")), (4,), sample_items(False, options=()))

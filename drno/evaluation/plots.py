@@ -17,7 +17,7 @@ from .metrics import summarise
 # %% ../../nbs/evaluation/plots.ipynb #75d62e7e
 def _style(index: int) -> tuple[dict[str, object], dict[str, object]]:
     colour, lap = COLOURS[index % 7], index // 7 % 3
-    marker = {"color": colour, "symbol": ("circle", "diamond", "square")[lap]}
+    marker: dict[str, object] = {"color": colour, "symbol": ("circle", "diamond", "square")[lap]}
     return marker, {"color": colour, "width": 1.5, "dash": ("solid", "dash", "dot")[lap]}
 
 

@@ -75,4 +75,4 @@ class Gate:
 
     def opening(self, u: Tensor) -> Tensor:
         g = torch.sigmoid((u - self.threshold) / self.temperature) if self.temperature else (u > self.threshold).float()
-        return self.floor + (1 - self.floor) * g
+        return (self.floor + (1 - self.floor) * g).round(decimals=4)  # or its last bits would depend on the batch
