@@ -35,7 +35,7 @@ from .steer import MODES, drno, drno_policy, feature_gate, intervention, steerin
 def scored(lab: Lab, policies: Mapping[Any, Policy], items: Sequence[Item]) -> pd.DataFrame:
     "The headline figures of each policy, under its key."
     table = summarise(evaluate(lab.model, {str(key): p for key, p in policies.items()}, items, lab.grader))
-    return table.set_axis(list(policies))[[name for name in ("ans", "unans", "hm", "dual") if name in table]]
+    return table.set_axis(pd.Index(list(policies)))[[name for name in ("ans", "unans", "hm", "dual") if name in table]]
 
 
 def _recipe(lab: Lab) -> dict[str, Any]:

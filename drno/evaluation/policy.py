@@ -167,5 +167,5 @@ class Policy:
         return f"Policy({self.method}{': ' * bool(self.settings)}{self.describe()})"
 
     def _repr_html_(self) -> str:
-        facts = {"method": self.method, "model": self.origin.name if self.origin else "any", **self.settings}
+        facts = {"method": self.method, **({"model": self.origin.name} if self.origin else {}), **self.settings}
         return pd.Series(facts, dtype=object).to_frame().to_html(header=False)
