@@ -142,7 +142,7 @@ ROWS = {
     "free-tuning": Row("text", 10, partial(tuning, "short"), (32, 300), _free),
     "photo-layers": Row("photos", 4, partial(activations, "photos", True), (48, 512)),
     "unshared-photos": Row("photos", None, partial(activations, "photos", True, shared=False), (6, 60)),
-    "photo-grid": Row("photos", 12, partial(every_setting, "photos", "hook_loop"), ((12, 1), (32, 9)), _photos),
+    "photo-grid": Row("photos", 12, partial(every_setting, "photos", "hook_loop"), ((12, 1), (16, 9)), _photos),
     "photo-tuning": Row("photos", 50, partial(tuning, "photos"), (32, 300), _photos),
     "whole-run": Row("whole", 40, whole_run, (160, None), _photos),
 }
