@@ -24,7 +24,8 @@ from .policy import Policy
 class _Steerer:
     def __init__(self, policy: Policy, hf: Any) -> None:
         self.policy, self.hf, self.reads = policy, hf, policy.read_layers
-        self.first = min(i.layer for i in policy.interventions)
+        assert policy.first_write is not None
+        self.first = policy.first_write
         self.length: int | None = None  # of the prompt, during `generate`
         self.gates: list[Tensor] | None = None
         self.call: dict[str, Any] = {}
